@@ -1,0 +1,97 @@
+//! One HTTP/2 connection to a store, and what becomes of a request's failure on it.
+
+use std::{
+    error::Error,
+    sync::Arc,
+    task::{Context, Poll},
+    time::Duration,
+};
+
+use futures::{FutureExt, future::BoxFuture};
+use hyper::{Request, Response, Uri, body::Incoming, client::conn::http2};
+use hyper_util::rt::{TokioExecutor, TokioIo};
+use tokio::net::TcpStream;
+use tonic::{Status, body::Body, codegen::Service};
+
+use super::wire::{self, store_client::StoreClient};
+use crate::{CloseOnFork, StoreError, store::within};
+
+/// How long past an operation's timeout a store may take to answer before it counts as lost.
+const GRACE: Duration = Duration::from_secs(5);
+
+/// The connection closes when its last clone and request are gone.
+#[derive(Clone, Debug)]
+pub(super) struct Channel {
+    sender: http2::SendRequest<Body>,
+    address: Arc<str>,
+}
+
+impl Channel {
+    pub(super) async fn start(
+        stream: CloseOnFork<TcpStream>,
+        address: &str,
+    ) -> Result<Self, StoreError> {
+        let started = http2::Builder::new(TokioExecutor::new())
+            .max_local_error_reset_streams(None)
+            .handshake(TokioIo::new(stream));
+        let (sender, connection) = started.await.map_err(|error| lost(address, &error))?;
+        tokio::spawn(connection); // its failure reaches every request
+        let address = address.into();
+        Ok(Self { sender, address })
+    }
+
+    pub(super) fn client(&self) -> StoreClient<Self> {
+        StoreClient::with_origin(self.clone(), Uri::from_static("http://store"))
+            .max_decoding_message_size(wire::MAX_MESSAGE_BYTES)
+    }
+
+    /// Awaits the answer to a request that the server ends within `timeout`.
+    pub(super) async fn answer<T>(
+        &self,
+        timeout: Duration,
+        request: impl Future<Output = Result<tonic::Response<T>, Status>>,
+    ) -> Result<T, StoreError> {
+        let limit = match timeout.is_zero() {
+            true => timeout,
+            false => timeout.saturating_add(GRACE),
+        };
+        match within(limit, request).await {
+            Some(Ok(response)) => Ok(response.into_inner()),
+            Some(Err(status)) => {
+                Err(wire::store_error(&status).unwrap_or_else(|| lost(&self.address, &status)))
+            }
+            None => Err(self.broken(format!("it gave no answer within {limit:?}"))),
+        }
+    }
+
+    pub(super) fn broken(&self, cause: impl Into<String>) -> StoreError {
+        StoreError::Disconnected {
+            address: self.address.to_string(),
+            cause: cause.into(),
+        }
+    }
+}
+
+pub(super) fn lost(address: &str, mut error: &dyn Error) -> StoreError {
+    while let Some(source) = error.source() {
+        error = source;
+    }
+    StoreError::Disconnected {
+        address: address.to_owned(),
+        cause: format!("the connection ended ({error})"),
+    }
+}
+
+impl Service<Request<Body>> for Channel {
+    type Response = Response<Incoming>;
+    type Error = hyper::Error;
+    type Future = BoxFuture<'static, hyper::Result<Self::Response>>;
+
+    fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<hyper::Result<()>> {
+        self.sender.poll_ready(cx)
+    }
+
+    fn call(&mut self, request: Request<Body>) -> Self::Future {
+        self.sender.send_request(request).boxed()
+    }
+}

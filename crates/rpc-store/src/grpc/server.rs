@@ -1,0 +1,199 @@
+//! The store server: its port, the connections that have yet to prove the secret, and its end.
+
+use std::{
+    collections::VecDeque, future::poll_fn, io, net::SocketAddr, sync::Arc, task::Poll,
+    time::Duration,
+};
+
+use hyper::server::conn::http2;
+use hyper_util::{
+    rt::{TokioExecutor, TokioIo},
+    service::TowerToHyperService,
+};
+use parking_lot::Mutex;
+use socket2::SockRef;
+use tokio::{
+    net::{TcpListener, TcpStream},
+    time,
+};
+use tokio_util::{
+    sync::CancellationToken,
+    task::{AbortOnDropHandle, TaskTracker},
+};
+
+use super::{
+    handshake,
+    service::Service,
+    wire::{MAX_MESSAGE_BYTES, store_server},
+};
+use crate::{CloseOnFork, MemoryStore, Secret, StoreError, StoreUrl, net};
+
+/// Past this many unproven connections the oldest is dropped, so a newcomer always gets a turn.
+const MAX_UNPROVEN: usize = 128;
+const HANDSHAKE_LIMIT: Duration = Duration::from_secs(10);
+const CLOSE_LIMIT: Duration = Duration::from_secs(5);
+const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+
+/// Serves an in-memory store to clients that prove the secret. Dropping it closes it at once.
+pub struct StoreServer {
+    shared: Arc<Shared>,
+    local_addr: SocketAddr,
+    acceptor: AbortOnDropHandle<()>,
+}
+
+struct Shared {
+    /// Here and not in the acceptor's task, so that the port closes without waiting for that.
+    listener: Mutex<Option<CloseOnFork<TcpListener>>>,
+    store: MemoryStore,
+    secret: Secret,
+    clients: TaskTracker,
+    dropped: CancellationToken,
+}
+
+impl StoreServer {
+    /// Serves an empty store on exactly `addr`. Port 0 picks a free port.
+    pub async fn bind(addr: SocketAddr, secret: &Secret) -> Result<Self, StoreError> {
+        let failed = |cause: io::Error| match cause.kind() {
+            io::ErrorKind::AddrInUse => StoreError::PortInUse { address: addr },
+            _ => StoreError::CannotListen {
+                address: addr.to_string(),
+                cause,
+            },
+        };
+        let listener = net::listen(addr).map_err(failed)?;
+        // Connections inherit this, so those of a vanished host do not stay for ever.
+        let socket = SockRef::from(&listener);
+        socket.set_keepalive(true).map_err(failed)?;
+        let local_addr = listener.local_addr().map_err(failed)?;
+        let shared = Arc::new(Shared {
+            listener: Mutex::new(Some(listener)),
+            store: MemoryStore::new(),
+            secret: secret.clone(),
+            clients: TaskTracker::new(),
+            dropped: CancellationToken::new(),
+        });
+        let acceptor = AbortOnDropHandle::new(tokio::spawn(shared.clone().accept_all()));
+        Ok(Self {
+            shared,
+            local_addr,
+            acceptor,
+        })
+    }
+
+    /// The address it listens on.
+    pub fn local_addr(&self) -> SocketAddr {
+        self.local_addr
+    }
+
+    /// The URL that clients open.
+    pub fn url(&self) -> StoreUrl {
+        StoreUrl::Grpc {
+            host: self.local_addr.ip().to_string(),
+            port: self.local_addr.port(),
+        }
+    }
+
+    /// The served data, without a connection.
+    pub fn store(&self) -> MemoryStore {
+        self.shared.store.clone()
+    }
+
+    /// Frees the port. Clients that are connected carry on.
+    pub async fn stop_listening(&self) {
+        self.close_port();
+    }
+
+    /// Frees the port, waits up to five seconds for the clients to hang up, and closes.
+    pub async fn close(self) {
+        self.close_port();
+        let clients = &self.shared.clients;
+        clients.close();
+        if time::timeout(CLOSE_LIMIT, clients.wait()).await.is_err() {
+            tracing::debug!(clients = clients.len(), "closing a store that is in use");
+        }
+    }
+
+    fn close_port(&self) {
+        self.acceptor.abort();
+        if let Some(listener) = self.shared.listener.lock().take() {
+            // A program being spawned shares the socket until its `exec`; this stops it there
+            // too. Systems that cannot shut a listener down still close it.
+            let _ = SockRef::from(&listener).shutdown(std::net::Shutdown::Both);
+        }
+    }
+}
+
+impl Drop for StoreServer {
+    fn drop(&mut self) {
+        self.close_port();
+        self.shared.dropped.cancel();
+    }
+}
+
+impl std::fmt::Debug for StoreServer {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "StoreServer({})", self.local_addr)
+    }
+}
+
+impl Shared {
+    /// Runs until it is aborted, which also ends the handshakes under way.
+    async fn accept_all(self: Arc<Self>) {
+        let mut unproven: VecDeque<AbortOnDropHandle<()>> = VecDeque::new();
+        loop {
+            let accepted = poll_fn(|cx| match &*self.listener.lock() {
+                Some(listener) => net::poll_accept(listener, cx),
+                None => Poll::Pending,
+            });
+            let accepted = accepted.await;
+            unproven.retain(|handshake| !handshake.is_finished());
+            match accepted {
+                Ok((stream, peer)) => {
+                    if unproven.len() == MAX_UNPROVEN {
+                        unproven.pop_front();
+                    }
+                    let handshake = tokio::spawn(self.clone().admit(stream, peer));
+                    unproven.push_back(AbortOnDropHandle::new(handshake));
+                    // Lets the handshakes run before a burst of connections can push them out.
+                    tokio::task::yield_now().await;
+                }
+                Err(error) => {
+                    tracing::warn!(%error, "the store cannot accept a connection (see `ulimit -n`)");
+                    unproven.pop_front();
+                    time::sleep(ACCEPT_PAUSE).await;
+                }
+            }
+        }
+    }
+
+    async fn admit(self: Arc<Self>, mut stream: CloseOnFork<TcpStream>, peer: SocketAddr) {
+        let proving = handshake::as_server(&mut stream, &self.secret);
+        match time::timeout(HANDSHAKE_LIMIT, proving).await {
+            Ok(Ok(())) => {
+                let serving = serve(self.store.clone(), stream, peer);
+                let serving = self.dropped.clone().run_until_cancelled_owned(serving);
+                self.clients.spawn(serving);
+            }
+            Ok(Err(reason @ handshake::HandshakeError::WrongSecret)) => {
+                tracing::warn!(%peer, %reason, "the store refused a connection");
+            }
+            Ok(Err(reason)) => tracing::debug!(%peer, %reason, "the store dropped a connection"),
+            Err(_) => tracing::debug!(%peer, "the store dropped a silent connection"),
+        }
+    }
+}
+
+async fn serve(store: MemoryStore, stream: CloseOnFork<TcpStream>, peer: SocketAddr) {
+    let service =
+        store_server::StoreServer::new(Service(store)).max_decoding_message_size(MAX_MESSAGE_BYTES);
+    // A member may block in any number of waits and cancel them all, so the limits that guard a
+    // public HTTP/2 server against that are off.
+    let served = http2::Builder::new(TokioExecutor::new())
+        .max_concurrent_streams(None)
+        .max_pending_accept_reset_streams(usize::MAX)
+        .max_local_error_reset_streams(None)
+        .serve_connection(TokioIo::new(stream), TowerToHyperService::new(service));
+    if let Err(error) = served.await {
+        tracing::debug!(%peer, %error, "a store connection broke");
+    }
+}

@@ -1,0 +1,35 @@
+//! How a tensor-rpc group finds itself: key-value stores, the shared secret and the roster.
+//!
+//! - [`Store`] has the operations of PyTorch's c10d store. [`MemoryStore`], [`PrefixStore`] and
+//!   [`GrpcStore`] implement it, and [`StoreServer`] serves one.
+//! - [`Rendezvous`] opens the store that a [`StoreUrl`] names.
+//! - [`Secret`] is what members prove to each other.
+//! - [`Roster`] checks names, assigns ids and exchanges addresses, over any store.
+
+mod error;
+mod grpc;
+pub mod limits;
+mod memory;
+pub mod net;
+mod prefix;
+mod rendezvous;
+mod roster;
+mod secret;
+mod store;
+mod url;
+
+pub use self::{
+    error::StoreError,
+    grpc::{GrpcStore, StoreServer},
+    memory::MemoryStore,
+    net::CloseOnFork,
+    prefix::PrefixStore,
+    rendezvous::{OpenStore, Rendezvous},
+    roster::{
+        Attendance, Claim, Claimant, MAX_CONTACT_BYTES, MAX_WORLD_SIZE, Member, Roster,
+        RosterError, check_name,
+    },
+    secret::{Secret, SecretError, nonce},
+    store::{DEFAULT_TIMEOUT, Store},
+    url::{StoreUrl, UrlError},
+};

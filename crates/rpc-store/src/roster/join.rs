@@ -1,0 +1,195 @@
+//! One worker's way through the rounds, to a verdict or its deadline.
+
+use std::{future::pending, time::Duration};
+
+use tokio::time::{self, Instant};
+
+use super::{
+    Attendance, Roster, RosterError,
+    board::{Board, Standing},
+    latecomer,
+    record::{Entry, Round, Subject},
+    rules::{self, Finding},
+};
+use crate::{StoreError, nonce};
+
+/// How long a worker that is done may still spend on the store.
+const PARTING_LIMIT: Duration = Duration::from_secs(2);
+
+type Joined = Result<Roster, RosterError>;
+
+pub(super) struct Join<'a> {
+    pub(super) board: Board<'a>,
+    pub(super) me: Entry,
+    pub(super) began: Instant,
+    pub(super) timeout: Duration,
+}
+
+impl Join<'_> {
+    pub(super) async fn run(&self) -> Joined {
+        let timeout = self.timeout;
+        let silent = |_| RosterError::StoreSilent { timeout };
+        let arriving = time::timeout(timeout.max(PARTING_LIMIT), self.arrive());
+        let mut round = arriving.await.map_err(silent)??;
+
+        let last_verdict = round.verdict.clone();
+        let missed_clash = tokio::select! {
+            biased;
+            ended = self.attend(&mut round) => {
+                let (joined, ticket) = ended?;
+                let _ = time::timeout(PARTING_LIMIT, self.part(&round, &joined, ticket)).await;
+                return joined;
+            }
+            clash = latecomer::missed_clash(&self.board, last_verdict, &self.me) => Some(clash?),
+            () = self.until(timeout) => None,
+        };
+        let leaving = time::timeout(PARTING_LIMIT, self.give_up(&round));
+        match (leaving.await.map_err(silent)?, missed_clash) {
+            (Err(RosterError::TimedOut { .. }), Some(clash)) => Err(clash.into()),
+            (joined, _) => joined,
+        }
+    }
+
+    async fn until(&self, since_start: Duration) {
+        time::sleep(since_start.saturating_sub(self.began.elapsed())).await;
+    }
+
+    async fn arrive(&self) -> Result<Round, RosterError> {
+        if self.board.sign_in().await? {
+            tracing::warn!(
+                "a worker with a different secret has used this store; if it is of this group, \
+                 give every worker the same TENSOR_RPC_SECRET"
+            );
+        }
+        let round = self.board.open_round(vec![self.me.attempt]).await?;
+        latecomer::check_room(&self.board, &round, &self.me).await?;
+        Ok(round)
+    }
+
+    /// Enters round after round until one ends in a verdict. Returns that, and our last ticket.
+    async fn attend(&self, round: &mut Round) -> Result<(Joined, Option<u32>), StoreError> {
+        loop {
+            let standing = self.board.enter(round, &self.me).await?;
+            let ticket = match standing {
+                Standing::Entered(tickets) => Some(tickets.taken),
+                _ => None,
+            };
+            let next = tokio::select! {
+                biased;
+                next = self.board.next_round(round) => match next? {
+                    Some(next) => next,
+                    None => self.end(round, Finding::Doubt(Vec::new())).await?,
+                },
+                finding = self.examine(round, standing) => self.end(round, finding?).await?,
+                finding = self.doubt_at_half_time(round) => self.end(round, finding?).await?,
+            };
+            if let Some(joined) = self.verdict(round, &next) {
+                return Ok((joined, ticket));
+            }
+            let ended = std::mem::replace(round, next);
+            if let Some(ticket) = ticket {
+                self.board.tidy(&ended, &self.me, ticket).await;
+            }
+        }
+    }
+
+    /// Resolves if it falls to this worker to end the round.
+    async fn examine(&self, round: &Round, standing: Standing) -> Result<Finding, StoreError> {
+        let size = self.me.who.world_size;
+        Ok(match standing {
+            Standing::Opposed(rival) => Finding::Rival(rival),
+            Standing::Spoiled => Finding::Doubt(Vec::new()),
+            Standing::Entered(tickets) if tickets.taken == size => {
+                let entries = self.board.await_entries(round, size).await?;
+                match entries.len() == size as usize && !tickets.any_withdrawn {
+                    true => Finding::Full(entries),
+                    false => Finding::Doubt(entries),
+                }
+            }
+            // Whoever took the last place may have died since.
+            Standing::Entered(tickets)
+                if tickets.taken > size && !round.is_witnessed_by(&self.me) =>
+            {
+                Finding::Doubt(Vec::new())
+            }
+            Standing::Entered(_) => pending().await,
+        })
+    }
+
+    /// Calls the roll once in a long wait, so that a timeout does not list the dead as arrived.
+    async fn doubt_at_half_time(&self, round: &Round) -> Result<Finding, StoreError> {
+        if round.is_witnessed_by(&self.me) {
+            return pending().await;
+        }
+        self.until(self.timeout / 2).await;
+        let entries = self.board.entries(round, self.me.who.world_size).await?;
+        Ok(Finding::Doubt(entries))
+    }
+
+    async fn end(&self, round: &Round, finding: Finding) -> Result<Round, StoreError> {
+        let proposal = round.successor(&self.me, finding, nonce(), latecomer::unix_time());
+        self.board.end(round, &proposal).await
+    }
+
+    fn verdict(&self, round: &Round, next: &Round) -> Option<Joined> {
+        let verdict = next.verdict.as_ref()?;
+        (verdict.run == round.run).then(|| verdict.apply(&self.me))
+    }
+
+    /// Cleans up after a verdict, which stands whatever the store does now.
+    async fn part(&self, round: &Round, joined: &Joined, ticket: Option<u32>) {
+        if joined.is_err() {
+            let _ = latecomer::note_told(&self.board, &round.run, &self.me).await;
+        }
+        if let Some(ticket) = ticket {
+            self.board.tidy(round, &self.me, ticket).await;
+        }
+    }
+
+    /// Leaves so that the group either forms without us, or has formed with us and we stay.
+    async fn give_up(&self, round: &Round) -> Joined {
+        let world_size = self.me.who.world_size;
+        let tickets = self.board.withdraw(round).await?;
+        // Entries are deleted once their round ends, and reading one would then block.
+        let entries = tokio::select! {
+            biased;
+            entries = self.board.entries(round, world_size) => entries?,
+            () = time::sleep(PARTING_LIMIT / 2) => Vec::new(),
+        };
+        if tickets.taken >= world_size {
+            // The last ticket went before we withdrew, so its holder may be forming the group.
+            let next = self.end(round, Finding::Doubt(entries.clone())).await?;
+            if let Some(joined) = self.verdict(round, &next) {
+                return joined;
+            }
+        }
+        Err(self.timed_out(round, entries).await?)
+    }
+
+    async fn timed_out(
+        &self,
+        round: &Round,
+        mut entries: Vec<Entry>,
+    ) -> Result<RosterError, StoreError> {
+        let me = &self.me.who;
+        if !entries.contains(&self.me) {
+            entries.push(self.me.clone());
+        }
+        entries.sort_by(|a, b| (a.who.id, &a.who.name).cmp(&(b.who.id, &b.who.name)));
+        let namesake = round
+            .last_group()
+            .and_then(|members| rules::clash_with_group(members, me))
+            .filter(|clash| clash.over != Subject::Size);
+        let attendance = Attendance {
+            world_size: me.world_size,
+            unclaimed_ids: rules::unclaimed_ids(&entries, me.world_size),
+            arrived: entries.into_iter().map(|entry| entry.who).collect(),
+            other_secret: self.board.has_mixed_secrets().await?,
+            namesake: namesake.map(|clash| clash.first),
+        };
+        Ok(RosterError::TimedOut {
+            timeout: self.timeout,
+            attendance: attendance.into(),
+        })
+    }
+}
