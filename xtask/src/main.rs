@@ -1,0 +1,66 @@
+//! The project's task runner: `cargo xtask TASK`.
+
+mod checks;
+mod front_page;
+mod gpu_crates;
+mod outside;
+
+use std::ffi::OsString;
+use std::hash::{BuildHasher, RandomState};
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use clap::Parser;
+use xshell::{Shell, cmd};
+
+/// Runs the project's checks and its benchmark.
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask")]
+enum Task {
+    /// Run every test, then the loom models
+    Test,
+    /// Check formatting, clippy's lints and the documentation
+    Lint,
+    /// Time tensor-rpc against tonic, tarpc and the bare machine (`bench --help` lists its options)
+    #[command(disable_help_flag = true)]
+    Bench {
+        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+        args: Vec<OsString>,
+    },
+    /// Build as on a system without memfd, and check that the example runs over TCP
+    Portable,
+    /// Build and run the README's first program in a crate that depends on the last commit by git URL
+    Outside,
+}
+
+fn main() -> Result<()> {
+    let task = Task::parse();
+    let sh = Shell::new()?;
+    sh.change_dir(checkout());
+    match task {
+        Task::Test => checks::test(&sh),
+        Task::Lint => checks::lint(&sh),
+        Task::Bench { args } => {
+            Ok(cmd!(sh, "cargo run --release --package rpc-bench -- {args...}").run()?)
+        }
+        Task::Portable => checks::portable(&sh),
+        Task::Outside => outside::check(&sh),
+    }
+}
+
+fn checkout() -> &'static Path {
+    let xtask = Path::new(env!("CARGO_MANIFEST_DIR"));
+    xtask.parent().expect("xtask lies in the checkout")
+}
+
+/// A target folder for builds with other flags, so that they do not evict the ordinary ones.
+fn target_subfolder(name: &str) -> PathBuf {
+    let target = std::env::var_os("CARGO_TARGET_DIR").unwrap_or_else(|| "target".into());
+    checkout().join(target).join(name)
+}
+
+/// The variable that keeps workers from making a secret in the user's configuration folder.
+fn throwaway_secret() -> (&'static str, String) {
+    let random = RandomState::new().hash_one(());
+    ("TENSOR_RPC_SECRET", format!("{random:x}"))
+}
