@@ -71,9 +71,10 @@ pub trait Store: Send + Sync + 'static {
     }
 
     /// Adds bytes to the end of a value, creating the key if needed.
+    ///
+    /// The default is built on `compare_set`, which has no success flag: two equal appends that
+    /// race can count as one. The built-in stores append atomically.
     async fn append(&self, key: &str, value: &[u8]) -> Result<(), StoreError> {
-        // `compare_set` has no success flag, so the default takes a result that equals its own
-        // for success: two equal appends that race can count as one.
         let mut current = match self.check(&[key]).await? {
             true => self.get(key).await?,
             false => Vec::new(),

@@ -17,7 +17,7 @@ use crate::{Secret, Store, StoreError, nonce, store::borrow_keys};
 
 const ROOT: &str = "tensor-rpc/roster";
 /// The join has its own deadline.
-const UNLIMITED: Option<Duration> = Some(Duration::ZERO);
+pub(super) const UNLIMITED: Option<Duration> = Some(Duration::ZERO);
 /// Withdrawals share the tickets' counter, so that one atomic step orders the two.
 const WITHDRAWAL: i64 = 1 << 32;
 

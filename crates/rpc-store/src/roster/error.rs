@@ -44,8 +44,8 @@ pub struct Attendance {
     pub unclaimed_ids: Vec<u32>,
     /// Whether a worker with another secret has used this store.
     pub other_secret: bool,
-    /// A member of the store's previous group that has this worker's name or id.
-    pub namesake: Option<Claimant>,
+    /// The clash that this worker is part of, if it was meant for the store's previous group.
+    pub earlier_clash: Option<String>,
 }
 
 impl fmt::Display for Attendance {
@@ -66,11 +66,10 @@ impl fmt::Display for Attendance {
                  same TENSOR_RPC_SECRET",
             )?;
         }
-        if let Some(namesake) = &self.namesake {
+        if let Some(clash) = &self.earlier_clash {
             write!(
                 f,
-                ". A group formed here earlier with {namesake}; if it still runs, this worker's \
-                 name or id is taken"
+                ". If this worker came late for the store's previous group, then {clash}"
             )?;
         }
         Ok(())

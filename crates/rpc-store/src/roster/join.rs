@@ -8,7 +8,7 @@ use super::{
     Attendance, Roster, RosterError,
     board::{Board, Standing},
     latecomer,
-    record::{Entry, Round, Subject},
+    record::{Entry, Round, Verdict},
     rules::{self, Finding},
 };
 use crate::{StoreError, nonce};
@@ -30,15 +30,17 @@ impl Join<'_> {
         let timeout = self.timeout;
         let silent = |_| RosterError::StoreSilent { timeout };
         let arriving = time::timeout(timeout.max(PARTING_LIMIT), self.arrive());
-        let mut round = arriving.await.map_err(silent)??;
+        let (mut round, final_verdict) = arriving.await.map_err(silent)??;
+        if let Some(verdict) = final_verdict {
+            return self.conclude(&verdict, &round, None).await;
+        }
 
         let last_verdict = round.verdict.clone();
         let missed_clash = tokio::select! {
             biased;
             ended = self.attend(&mut round) => {
-                let (joined, ticket) = ended?;
-                let _ = time::timeout(PARTING_LIMIT, self.part(&round, &joined, ticket)).await;
-                return joined;
+                let (verdict, ticket) = ended?;
+                return self.conclude(&verdict, &round, ticket).await;
             }
             clash = latecomer::missed_clash(&self.board, last_verdict, &self.me) => Some(clash?),
             () = self.until(timeout) => None,
@@ -54,7 +56,8 @@ impl Join<'_> {
         time::sleep(since_start.saturating_sub(self.began.elapsed())).await;
     }
 
-    async fn arrive(&self) -> Result<Round, RosterError> {
+    /// Finds the open round, and the verdict that makes entering it pointless, if there is one.
+    async fn arrive(&self) -> Result<(Round, Option<Verdict>), StoreError> {
         if self.board.sign_in().await? {
             tracing::warn!(
                 "a worker with a different secret has used this store; if it is of this group, \
@@ -62,12 +65,12 @@ impl Join<'_> {
             );
         }
         let round = self.board.open_round(vec![self.me.attempt]).await?;
-        latecomer::check_room(&self.board, &round, &self.me).await?;
-        Ok(round)
+        let verdict = latecomer::final_verdict(&self.board, &round).await?;
+        Ok((round, verdict))
     }
 
     /// Enters round after round until one ends in a verdict. Returns that, and our last ticket.
-    async fn attend(&self, round: &mut Round) -> Result<(Joined, Option<u32>), StoreError> {
+    async fn attend(&self, round: &mut Round) -> Result<(Verdict, Option<u32>), StoreError> {
         loop {
             let standing = self.board.enter(round, &self.me).await?;
             let ticket = match standing {
@@ -83,8 +86,8 @@ impl Join<'_> {
                 finding = self.examine(round, standing) => self.end(round, finding?).await?,
                 finding = self.doubt_at_half_time(round) => self.end(round, finding?).await?,
             };
-            if let Some(joined) = self.verdict(round, &next) {
-                return Ok((joined, ticket));
+            if let Some(verdict) = next.verdict_on(round) {
+                return Ok((verdict.clone(), ticket));
             }
             let ended = std::mem::replace(round, next);
             if let Some(ticket) = ticket {
@@ -131,19 +134,16 @@ impl Join<'_> {
         self.board.end(round, &proposal).await
     }
 
-    fn verdict(&self, round: &Round, next: &Round) -> Option<Joined> {
-        let verdict = next.verdict.as_ref()?;
-        (verdict.run == round.run).then(|| verdict.apply(&self.me))
-    }
-
     /// Cleans up after a verdict, which stands whatever the store does now.
-    async fn part(&self, round: &Round, joined: &Joined, ticket: Option<u32>) {
-        if joined.is_err() {
-            let _ = latecomer::note_told(&self.board, &round.run, &self.me).await;
-        }
-        if let Some(ticket) = ticket {
-            self.board.tidy(round, &self.me, ticket).await;
-        }
+    async fn conclude(&self, verdict: &Verdict, round: &Round, ticket: Option<u32>) -> Joined {
+        let parting = async {
+            if let Some(ticket) = ticket {
+                self.board.tidy(round, &self.me, ticket).await;
+            }
+            latecomer::acknowledge(&self.board, verdict, &self.me).await
+        };
+        let _ = time::timeout(PARTING_LIMIT, parting).await;
+        verdict.apply(&self.me)
     }
 
     /// Leaves so that the group either forms without us, or has formed with us and we stay.
@@ -159,8 +159,8 @@ impl Join<'_> {
         if tickets.taken >= world_size {
             // The last ticket went before we withdrew, so its holder may be forming the group.
             let next = self.end(round, Finding::Doubt(entries.clone())).await?;
-            if let Some(joined) = self.verdict(round, &next) {
-                return joined;
+            if let Some(verdict) = next.verdict_on(round) {
+                return verdict.apply(&self.me);
             }
         }
         Err(self.timed_out(round, entries).await?)
@@ -176,16 +176,14 @@ impl Join<'_> {
             entries.push(self.me.clone());
         }
         entries.sort_by(|a, b| (a.who.id, &a.who.name).cmp(&(b.who.id, &b.who.name)));
-        let namesake = round
-            .last_group()
-            .and_then(|members| rules::clash_with_group(members, me))
-            .filter(|clash| clash.over != Subject::Size);
         let attendance = Attendance {
             world_size: me.world_size,
             unclaimed_ids: rules::unclaimed_ids(&entries, me.world_size),
             arrived: entries.into_iter().map(|entry| entry.who).collect(),
             other_secret: self.board.has_mixed_secrets().await?,
-            namesake: namesake.map(|clash| clash.first),
+            earlier_clash: (round.verdict.as_ref())
+                .and_then(|verdict| verdict.clash_concerning(me))
+                .map(|clash| RosterError::from(clash).to_string()),
         };
         Ok(RosterError::TimedOut {
             timeout: self.timeout,

@@ -10,15 +10,14 @@ use std::{
 };
 
 use super::{
-    Roster, RosterError,
-    board::Board,
+    Roster,
+    board::{Board, UNLIMITED},
     record::{Clash, Entry, Nonce, Outcome, Round, Verdict},
-    rules,
 };
 use crate::{Secret, Store, StoreError, nonce};
 
 const ONE_GROUP: &str = "one-group";
-/// How long after a clash a new name is taken for a straggler of the failed attempt.
+/// How long after a clash an unknown worker is taken for a straggler of the failed attempt.
 const CLASH_MEMORY_SECS: u64 = 60;
 /// How long such a worker waits for a sign that the group is trying again.
 const RETRY_GRACE: Duration = Duration::from_secs(2);
@@ -28,8 +27,7 @@ pub(super) fn unix_time() -> u64 {
     elapsed.unwrap_or_default().as_secs()
 }
 
-/// Marks a store that closes with its group, so that anyone who comes once that has formed is
-/// surplus.
+/// Marks a store that closes with its group, so that its first verdict is final.
 pub(crate) async fn reserve_for_one_group(
     store: &dyn Store,
     secret: &Secret,
@@ -38,32 +36,56 @@ pub(crate) async fn reserve_for_one_group(
     store.set(&key, b"1").await
 }
 
-/// Fails if the store's only group has formed.
-pub(super) async fn check_room(
-    board: &Board<'_>,
-    round: &Round,
-    me: &Entry,
-) -> Result<(), RosterError> {
-    match round.last_group() {
-        Some(members) if board.store.check(&[&board.key(ONE_GROUP)]).await? => {
-            Err(rules::refusal(members, &me.who))
-        }
-        _ => Ok(()),
-    }
+async fn serves_one_group(board: &Board<'_>) -> Result<bool, StoreError> {
+    board.store.check(&[&board.key(ONE_GROUP)]).await
 }
 
-/// Notes that `me` has heard of the clash that ended `run`. Returns how many workers have.
-pub(super) async fn note_told(
+/// The verdict on the store's only group, if it has one and that has been given.
+pub(super) async fn final_verdict(
+    board: &Board<'_>,
+    round: &Round,
+) -> Result<Option<Verdict>, StoreError> {
+    Ok(match &round.verdict {
+        Some(verdict) if serves_one_group(board).await? => Some(verdict.clone()),
+        _ => None,
+    })
+}
+
+/// Notes that `me` has heard of a clash. The store's host then waits for the rest to hear,
+/// since the news ends with it; the caller bounds that wait.
+pub(super) async fn acknowledge(
+    board: &Board<'_>,
+    verdict: &Verdict,
+    me: &Entry,
+) -> Result<(), StoreError> {
+    let Outcome::Failed(clash, _) = &verdict.outcome else {
+        return Ok(());
+    };
+    let all_told = board.run_key(&verdict.run, "all-told");
+    if count_as_told(board, &verdict.run, clash, me).await? <= 0 {
+        board.store.set(&all_told, b"1").await?;
+    } else if me.who.id == Some(0) && serves_one_group(board).await? {
+        board.store.wait(&[&all_told], UNLIMITED).await?;
+    }
+    Ok(())
+}
+
+/// Returns how many more workers the failed attempt expected; below zero if `me` is one too many.
+async fn count_as_told(
     board: &Board<'_>,
     run: &Nonce,
+    clash: &Clash,
     me: &Entry,
 ) -> Result<i64, StoreError> {
     board.store.set(&told_key(board, run, me), b"1").await?;
-    board.store.add(&board.run_key(run, "told"), 1).await
+    let told = board.store.add(&board.run_key(run, "told"), 1).await?;
+    let expected = clash.first.world_size.max(clash.second.world_size);
+    Ok(i64::from(expected).saturating_sub(told))
 }
 
 fn told_key(board: &Board<'_>, run: &Nonce, me: &Entry) -> String {
-    board.run_key(run, &format!("told/{}", me.who.name))
+    let id = me.who.id.map_or(-1, i64::from);
+    board.run_key(run, &format!("told/{}/{id}", me.who.name))
 }
 
 /// Resolves, to the clash, only if `me` is a straggler of an attempt that has just failed: the
@@ -82,9 +104,8 @@ pub(super) async fn missed_clash(
             board.store.set(&retried, b"1").await?;
         } else {
             tokio::time::sleep(RETRY_GRACE).await;
-            let expected = clash.first.world_size.max(clash.second.world_size);
             if !board.store.check(&[&retried]).await?
-                && note_told(board, &run, me).await? <= expected.into()
+                && count_as_told(board, &run, &clash, me).await? >= 0
             {
                 return Ok(clash);
             }
@@ -118,10 +139,9 @@ async fn refuse(board: &Board<'_>, run: &Nonce) -> Result<Infallible, StoreError
         return pending().await;
     };
     loop {
-        // Every worker in a round that ends with a group it is not part of knows that it is surplus.
+        // A worker whose round ends in a group without it knows that it is surplus.
         let first_claim = board.run_key(&round.run, "size");
-        let unlimited = Some(Duration::ZERO);
-        board.store.wait(&[&first_claim], unlimited).await?;
+        board.store.wait(&[&first_claim], UNLIMITED).await?;
         let refusal = round.decide(outcome.clone(), nonce());
         round = board.end(&round, &refusal).await?;
     }

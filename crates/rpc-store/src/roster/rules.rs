@@ -34,7 +34,7 @@ pub(super) fn check_claim(claim: &Claim) -> Result<(), RosterError> {
 }
 
 /// Why two workers cannot be in one group, if they cannot.
-pub(super) fn clash(first: &Claimant, second: &Claimant) -> Option<Clash> {
+fn clash(first: &Claimant, second: &Claimant) -> Option<Clash> {
     let over = if first.world_size != second.world_size {
         Subject::Size
     } else if first.name == second.name {
@@ -59,7 +59,7 @@ pub(super) fn unclaimed_ids(entries: &[Entry], world_size: u32) -> Vec<u32> {
 }
 
 /// Orders a full group by id. Workers without one get the free ids in the order of their names.
-pub(super) fn seat(mut entries: Vec<Entry>) -> Result<Vec<Entry>, Box<Clash>> {
+fn seat(mut entries: Vec<Entry>) -> Result<Vec<Entry>, Box<Clash>> {
     let (mut names, mut ids) = (HashMap::new(), HashMap::new());
     for (index, Entry { who, .. }) in entries.iter().enumerate() {
         let rivals = [
@@ -129,16 +129,21 @@ impl Round {
         }
     }
 
-    /// The members of the last group, unless a clash has come since.
-    pub(super) fn last_group(&self) -> Option<&[Entry]> {
-        match &self.verdict.as_ref()?.outcome {
-            Outcome::Formed(members) => Some(members),
-            Outcome::Failed(..) => None,
-        }
+    /// The verdict that ended `previous`, if it ended in one.
+    pub(super) fn verdict_on(&self, previous: &Round) -> Option<&Verdict> {
+        self.verdict.as_ref().filter(|v| v.run == previous.run)
     }
 }
 
 impl Verdict {
+    /// What would be wrong if `who` had been meant for this verdict's group.
+    pub(super) fn clash_concerning(&self, who: &Claimant) -> Option<Clash> {
+        match &self.outcome {
+            Outcome::Formed(members) => clash_with_group(members, who),
+            Outcome::Failed(clash, _) => Some(clash.clone()),
+        }
+    }
+
     /// What the verdict means for one worker.
     pub(super) fn apply(&self, me: &Entry) -> Result<Roster, RosterError> {
         let members = match &self.outcome {
@@ -162,7 +167,7 @@ impl Verdict {
 }
 
 /// The first member of a formed group that `surplus` clashes with.
-pub(super) fn clash_with_group(members: &[Entry], surplus: &Claimant) -> Option<Clash> {
+fn clash_with_group(members: &[Entry], surplus: &Claimant) -> Option<Clash> {
     members.iter().zip(0..).find_map(|(member, id)| {
         let mut seated = member.who.clone();
         seated.id = Some(id);
@@ -171,7 +176,7 @@ pub(super) fn clash_with_group(members: &[Entry], surplus: &Claimant) -> Option<
 }
 
 /// Why a formed group has no place for `surplus`.
-pub(super) fn refusal(members: &[Entry], surplus: &Claimant) -> RosterError {
+fn refusal(members: &[Entry], surplus: &Claimant) -> RosterError {
     match clash_with_group(members, surplus) {
         Some(clash) => clash.into(),
         None => RosterError::GroupFull {
@@ -191,3 +196,7 @@ impl From<Clash> for RosterError {
         }
     }
 }
+
+#[cfg(test)]
+#[path = "rules_tests.rs"]
+mod tests;
