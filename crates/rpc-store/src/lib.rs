@@ -3,9 +3,10 @@
 //! - [`Store`] has the operations of PyTorch's c10d store. [`MemoryStore`], [`PrefixStore`] and
 //!   [`GrpcStore`] implement it, and [`StoreServer`] serves one.
 //! - [`Rendezvous`] opens the store that a [`StoreUrl`] names.
-//! - [`Secret`] is what members prove to each other.
+//! - [`Secret`] is what members prove to each other, in a [`Challenge`].
 //! - [`Roster`] checks names, assigns ids and exchanges addresses, over any store.
 
+mod challenge;
 mod error;
 mod grpc;
 pub mod limits;
@@ -19,6 +20,7 @@ mod store;
 mod url;
 
 pub use self::{
+    challenge::{Challenge, HandshakeError},
     error::StoreError,
     grpc::{GrpcStore, StoreServer},
     memory::MemoryStore,

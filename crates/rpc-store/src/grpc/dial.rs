@@ -7,8 +7,8 @@ use tokio::{
     time,
 };
 
-use super::handshake::{self, HandshakeError};
-use crate::{CloseOnFork, Secret, StoreError, net, url::host_and_port};
+use super::BANNER;
+use crate::{Challenge, CloseOnFork, HandshakeError, Secret, StoreError, net, url::host_and_port};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(2);
 const LONGEST_PAUSE: Duration = Duration::from_millis(100);
@@ -88,7 +88,11 @@ impl Dialler<'_> {
         };
         self.cause = "something there takes connections, but does not answer as a store".into();
         let address = host_and_port(self.host, self.port);
-        match handshake::as_client(&mut stream, self.secret).await {
+        let proving = async {
+            let challenge = Challenge::exchange(&mut stream, BANNER).await?;
+            challenge.as_client(&mut stream, self.secret, &[]).await
+        };
+        match proving.await {
             Ok(()) => Ok(Some(stream)),
             // A store that is closing or crowded hangs up too, as does a proxy in front of none.
             Err(HandshakeError::HungUp(_)) => Ok(None),

@@ -3,10 +3,12 @@
 mod channel;
 mod client;
 mod dial;
-mod handshake;
 mod pop;
 mod server;
 mod service;
 mod wire;
 
 pub use self::{client::GrpcStore, server::StoreServer};
+
+/// Opens the [`Challenge`](crate::Challenge) that comes before HTTP/2 on every connection.
+const BANNER: &[u8] = b"tensor-rpc store 1\r\n\r\n";

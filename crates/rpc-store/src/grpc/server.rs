@@ -1,7 +1,10 @@
-//! The store server: its port, the connections that have yet to prove the secret, and its end.
+//! The store server: its port, its connections and its end.
 
 use std::{
-    collections::VecDeque, future::poll_fn, io, net::SocketAddr, sync::Arc, task::Poll,
+    io,
+    net::SocketAddr,
+    sync::Arc,
+    task::{Context, Poll},
     time::Duration,
 };
 
@@ -22,17 +25,15 @@ use tokio_util::{
 };
 
 use super::{
-    handshake,
+    BANNER,
     service::Service,
     wire::{MAX_MESSAGE_BYTES, store_server},
 };
-use crate::{CloseOnFork, MemoryStore, Secret, StoreError, StoreUrl, net};
+use crate::{
+    Challenge, CloseOnFork, HandshakeError, MemoryStore, Secret, StoreError, StoreUrl, net,
+};
 
-/// Past this many unproven connections the oldest is dropped, so a newcomer always gets a turn.
-const MAX_UNPROVEN: usize = 128;
-const HANDSHAKE_LIMIT: Duration = Duration::from_secs(10);
 const CLOSE_LIMIT: Duration = Duration::from_secs(5);
-const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
 /// Serves an in-memory store to clients that prove the secret. Dropping it closes it at once.
 pub struct StoreServer {
@@ -137,53 +138,28 @@ impl std::fmt::Debug for StoreServer {
 }
 
 impl Shared {
-    /// Runs until it is aborted, which also ends the handshakes under way.
     async fn accept_all(self: Arc<Self>) {
-        let mut unproven: VecDeque<AbortOnDropHandle<()>> = VecDeque::new();
-        loop {
-            let accepted = poll_fn(|cx| match &*self.listener.lock() {
-                Some(listener) => net::poll_accept(listener, cx),
-                None => Poll::Pending,
-            });
-            let accepted = accepted.await;
-            unproven.retain(|handshake| !handshake.is_finished());
-            match accepted {
-                Ok((stream, peer)) => {
-                    if unproven.len() == MAX_UNPROVEN {
-                        unproven.pop_front();
-                    }
-                    let handshake = tokio::spawn(self.clone().admit(stream, peer));
-                    unproven.push_back(AbortOnDropHandle::new(handshake));
-                    // Lets the handshakes run before a burst of connections can push them out.
-                    tokio::task::yield_now().await;
-                }
-                Err(error) => {
-                    tracing::warn!(%error, "the store cannot accept a connection (see `ulimit -n`)");
-                    unproven.pop_front();
-                    time::sleep(ACCEPT_PAUSE).await;
-                }
-            }
-        }
+        let accept = |cx: &mut Context<'_>| match &*self.listener.lock() {
+            Some(listener) => net::poll_accept(listener, cx),
+            None => Poll::Pending,
+        };
+        net::admit_all(accept, |stream| self.clone().admit(stream)).await
     }
 
-    async fn admit(self: Arc<Self>, mut stream: CloseOnFork<TcpStream>, peer: SocketAddr) {
-        let proving = handshake::as_server(&mut stream, &self.secret);
-        match time::timeout(HANDSHAKE_LIMIT, proving).await {
-            Ok(Ok(())) => {
-                let serving = serve(self.store.clone(), stream, peer);
-                let serving = self.dropped.clone().run_until_cancelled_owned(serving);
-                self.clients.spawn(serving);
-            }
-            Ok(Err(reason @ handshake::HandshakeError::WrongSecret)) => {
-                tracing::warn!(%peer, %reason, "the store refused a connection");
-            }
-            Ok(Err(reason)) => tracing::debug!(%peer, %reason, "the store dropped a connection"),
-            Err(_) => tracing::debug!(%peer, "the store dropped a silent connection"),
-        }
+    async fn admit(
+        self: Arc<Self>,
+        mut stream: CloseOnFork<TcpStream>,
+    ) -> Result<(), HandshakeError> {
+        let challenge = Challenge::exchange(&mut stream, BANNER).await?;
+        challenge.as_server(&mut stream, &self.secret, &[]).await?;
+        let serving = serve(self.store.clone(), stream.peer_addr()?, stream);
+        self.clients
+            .spawn(self.dropped.clone().run_until_cancelled_owned(serving));
+        Ok(())
     }
 }
 
-async fn serve(store: MemoryStore, stream: CloseOnFork<TcpStream>, peer: SocketAddr) {
+async fn serve(store: MemoryStore, peer: SocketAddr, stream: CloseOnFork<TcpStream>) {
     let service =
         store_server::StoreServer::new(Service(store)).max_decoding_message_size(MAX_MESSAGE_BYTES);
     // A member may block in any number of waits and cancel them all, so the limits that guard a

@@ -32,6 +32,17 @@ impl<S: AsFd> CloseOnFork<S> {
         Ok(Self(Some(inner)))
     }
 
+    /// As [`Self::open`], for a listener's poll that yields a connection and its origin.
+    pub fn poll_accept<A>(
+        accept: impl FnOnce() -> Poll<io::Result<(S, A)>>,
+    ) -> Poll<io::Result<(Self, A)>> {
+        let mut listed = fork::listed();
+        accept().map_ok(|(inner, origin)| {
+            listed.insert(inner.as_fd().as_raw_fd());
+            (Self(Some(inner)), origin)
+        })
+    }
+
     /// Gives the descriptor another type, as `from_std` and `into_std` do.
     pub fn try_map<T: AsFd>(
         mut self,

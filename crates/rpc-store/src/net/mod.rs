@@ -2,18 +2,19 @@
 
 mod close_on_fork;
 mod fork;
+mod gate;
 
 use std::{
     future::poll_fn,
     io,
     net::SocketAddr,
-    task::{Context, Poll},
+    task::{Context, Poll, ready},
 };
 
 use socket2::{Domain, Socket, Type};
 use tokio::net::{TcpListener, TcpStream};
 
-pub use self::close_on_fork::CloseOnFork;
+pub use self::{close_on_fork::CloseOnFork, gate::admit_all};
 
 const BACKLOG: i32 = 4096;
 
@@ -40,25 +41,11 @@ pub async fn accept(listener: &TcpListener) -> io::Result<Accepted> {
     poll_fn(|cx| poll_accept(listener, cx)).await
 }
 
-pub(crate) fn poll_accept(
-    listener: &TcpListener,
-    cx: &mut Context<'_>,
-) -> Poll<io::Result<Accepted>> {
-    let mut peer = None;
-    let accepted = CloseOnFork::open(|| match listener.poll_accept(cx)? {
-        Poll::Ready((stream, addr)) => {
-            peer = Some(addr);
-            Ok(stream)
-        }
-        Poll::Pending => Err(io::ErrorKind::WouldBlock.into()),
-    });
-    match accepted {
-        Err(error) if error.kind() == io::ErrorKind::WouldBlock => Poll::Pending,
-        accepted => Poll::Ready(accepted.and_then(|stream| {
-            stream.set_nodelay(true)?;
-            Ok((stream, peer.expect("set along with the stream")))
-        })),
-    }
+/// [`accept`], as a poll.
+pub fn poll_accept(listener: &TcpListener, cx: &mut Context<'_>) -> Poll<io::Result<Accepted>> {
+    let (stream, peer) = ready!(CloseOnFork::poll_accept(|| listener.poll_accept(cx)))?;
+    stream.set_nodelay(true)?;
+    Poll::Ready(Ok((stream, peer)))
 }
 
 /// Connects to `addr`, with Nagle's algorithm off. Cancel-safe.

@@ -78,20 +78,20 @@ async fn a_proof_holds_for_one_connection_and_one_role() {
         stream.read_exact(&mut theirs).await.unwrap();
         (stream, theirs[BANNER.len()..].to_vec())
     };
-    let prove = |role, theirs: &[u8]| secret().prove(role, &[&ours, theirs]);
+    let prove = |role, theirs: &[u8]| secret().prove(role, &[BANNER, &ours, theirs]);
 
     let (mut first, theirs) = greet().await;
-    let (proof, mut answer) = (prove("store client", &theirs), [0; 32]);
+    let (proof, mut answer) = (prove("client", &theirs), [0; 32]);
     first.write_all(&proof).await.unwrap();
     first.read_exact(&mut answer).await.unwrap();
-    assert_eq!(answer, prove("store server", &theirs));
+    assert_eq!(answer, prove("server", &theirs));
 
     let (mut repeated, _) = greet().await;
     repeated.write_all(&proof).await.unwrap();
     assert_eq!(promptly(drain(&mut repeated)).await, [0; 32]);
 
     let (mut swapped, theirs) = greet().await;
-    let proof = prove("store server", &theirs);
+    let proof = prove("server", &theirs);
     swapped.write_all(&proof).await.unwrap();
     assert_eq!(promptly(drain(&mut swapped)).await, [0; 32]);
 }

@@ -1,0 +1,309 @@
+//! Opening and ending sessions, and deciding what a link's end says about its peer.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
+
+use tokio::sync::mpsc;
+use tokio::time::{sleep, timeout};
+
+use super::hub::{Hub, Peer, PeerState};
+use super::session::Session;
+use super::slot::Slot;
+use crate::error::CallErrorKind;
+use crate::id::WorkerId;
+use crate::link::{DialError, Endpoint, Ends, Fallbacks, Offer, Verdict, Visitor};
+use crate::peer::{Note, Standing};
+use crate::wire::{Frame, Kind};
+
+/// How long the calls on a broken link wait to learn whether their peer is dead.
+const DOUBT: Duration = Duration::from_millis(500);
+/// The side that was dialled waits this long before it dials back: the other is likely to be quicker,
+/// and may be the only one that can get through.
+const HEAD_START: Duration = Duration::from_millis(100);
+/// One attempt at a link. It is the heartbeat limit that ends the attempts.
+const ATTEMPT: Duration = Duration::from_secs(5);
+const PAUSES: std::ops::RangeInclusive<Duration> =
+    Duration::from_millis(5)..=Duration::from_millis(200);
+
+pub(super) fn fail_all(
+    slots: impl IntoIterator<Item = Arc<Slot>>,
+    kind: &CallErrorKind,
+    may_have_run: bool,
+) {
+    slots
+        .into_iter()
+        .for_each(|slot| slot.fill(Err(kind.clone().ran(may_have_run))));
+}
+
+impl Hub {
+    pub(super) fn link_to_self(self: &Arc<Self>) {
+        self.install(
+            &self.peers[self.own_id.index()],
+            0,
+            Endpoint::loopback(),
+            Some(Vec::new()),
+        );
+    }
+
+    /// Starts dialling, unless there is a link or no use for one.
+    pub(super) fn want_link(self: &Arc<Self>, peer: &Arc<Peer>, state: &mut PeerState) {
+        self.want_link_after(peer, state, Duration::ZERO);
+    }
+
+    fn want_link_after(self: &Arc<Self>, peer: &Arc<Peer>, state: &mut PeerState, delay: Duration) {
+        if state.session.is_none()
+            && state.refusal().is_none()
+            && !std::mem::replace(&mut state.dialling, true)
+        {
+            self.runtime
+                .spawn(self.clone().keep_dialling(peer.clone(), delay));
+        }
+    }
+
+    /// The name of the link to `worker`, which from now on is dialled until it answers or is dead.
+    pub(crate) fn keep_linked(self: &Arc<Self>, worker: WorkerId) -> Option<u64> {
+        let peer = &self.peers[worker.index()];
+        let mut state = peer.state.lock();
+        state.insists = true;
+        self.want_link(peer, &mut state);
+        state.session.as_ref().map(|session| session.name)
+    }
+
+    pub(crate) fn send_note(&self, worker: WorkerId, note: Note) {
+        if let Some(session) = self.peers[worker.index()].session() {
+            session.signal(Frame::control(Kind::Census, 0, &note));
+        }
+    }
+
+    async fn keep_dialling(self: Arc<Self>, peer: Arc<Peer>, mut pause: Duration) {
+        loop {
+            if !pause.is_zero() {
+                sleep(pause).await;
+            }
+            pause = (2 * pause).clamp(*PAUSES.start(), *PAUSES.end());
+            let offer = {
+                let mut state = peer.state.lock();
+                if state.session.is_some() || state.refusal().is_some() {
+                    state.dialling = false;
+                    return;
+                }
+                Offer::new(state.last_link)
+            };
+            let outcome = timeout(
+                ATTEMPT,
+                self.endpoint.dial(peer.info.id(), offer, &peer.turn),
+            )
+            .await;
+            match outcome
+                .unwrap_or_else(|_| Err(DialError::Interrupted("it does not answer".to_owned())))
+            {
+                Ok(((ends, _turn), fallbacks)) => {
+                    self.install(&peer, offer.link, ends, Some(fallbacks))
+                }
+                Err(DialError::Crossed) => {}
+                Err(DialError::Interrupted(reason)) => peer.state.lock().trouble = reason,
+                Err(DialError::Shunned) => {
+                    self.part_with(
+                        &peer,
+                        Standing::Dead("it has declared this worker dead".to_owned()),
+                    );
+                }
+                // Its own dial may have got through meanwhile.
+                Err(_) if peer.session().is_some() => {}
+                Err(DialError::Absent(reason)) => {
+                    self.part_with(
+                        &peer,
+                        Standing::Dead(format!("it no longer listens ({reason})")),
+                    );
+                }
+                Err(DialError::Unusable(reason)) if self.give_up(&peer, &reason) => return,
+                Err(DialError::Unusable(_)) => {}
+            }
+        }
+    }
+
+    /// Fails the calls that wait for a link. True if the dialling should stop too.
+    fn give_up(&self, peer: &Peer, reason: &str) -> bool {
+        let mut state = peer.state.lock();
+        state.trouble = reason.to_owned();
+        state.failed_dials += 1;
+        state.dialling = state.insists;
+        let (stop, queued) = (!state.dialling, state.outbox.clear_queues());
+        drop(state);
+        fail_all(
+            queued.into_iter().map(|(slot, _)| slot),
+            &CallErrorKind::Unreachable(reason.to_owned()),
+            false,
+        );
+        peer.changed.notify_waiters();
+        stop
+    }
+
+    /// Answers the members that dial this worker.
+    pub(crate) async fn receive_visitors(
+        self: Arc<Self>,
+        mut visitors: mpsc::UnboundedReceiver<Visitor>,
+    ) {
+        while let Some(visitor) = visitors.recv().await {
+            tokio::spawn(timeout(ATTEMPT, self.clone().receive(visitor)));
+        }
+    }
+
+    async fn receive(self: Arc<Self>, visitor: Visitor) {
+        let (peer, offer) = (&self.peers[visitor.peer.index()], visitor.offer);
+        // If both are offering, the lower id's offer stands. That side never waits, so neither hangs.
+        let turn = match self.own_id < visitor.peer && !offer.lane {
+            true => peer.turn.try_lock().ok(),
+            false => Some(peer.turn.lock().await),
+        };
+        let (session, standing) = {
+            let state = peer.state.lock();
+            (state.session.clone(), state.refusal())
+        };
+        if offer.lane {
+            let session = session.filter(|session| session.name == offer.link);
+            return session
+                .zip(visitor.into_lane())
+                .map_or((), |(session, lane)| session.link.add_lane(lane));
+        }
+        let verdict = match standing {
+            Some(CallErrorKind::ShutDown) => return,
+            Some(_) => Verdict::Shunned,
+            None if turn.is_none()
+                || session.is_some_and(|session| session.name != offer.replaces) =>
+            {
+                Verdict::Crossed
+            }
+            None => Verdict::Accepted,
+        };
+        match visitor.answer(&self.endpoint, verdict).await {
+            Ok(Some(ends)) => self.install(peer, offer.link, ends, None),
+            Ok(None) => {}
+            Err(error) => {
+                tracing::info!(peer = peer.info.name(), %error, "could not accept a link")
+            }
+        }
+    }
+
+    /// Puts a new link to use, in place of any earlier one.
+    fn install(
+        self: &Arc<Self>,
+        peer: &Arc<Peer>,
+        name: u64,
+        ends: Ends,
+        fallbacks: Option<Fallbacks>,
+    ) {
+        if let Some(old) = peer.session() {
+            self.end_session(&old, "the peer dialled again");
+        }
+        let transport = ends.link.transport();
+        for (better, reason) in fallbacks.iter().flatten() {
+            tracing::info!(
+                peer = peer.info.name(),
+                reason,
+                "using {transport}, not {better}"
+            );
+        }
+        let session = Arc::new(Session::new(
+            name,
+            peer.clone(),
+            ends,
+            self.watch.bell(peer.info.id()),
+            fallbacks,
+        ));
+        let mut state = peer.state.lock();
+        if state.refusal().is_some() {
+            return session.link.close();
+        }
+        (state.session, state.last_link) = (Some(session.clone()), name);
+        let accounts = state.outbox.link_up();
+        drop(state);
+        self.end_doubt(peer);
+        accounts
+            .into_iter()
+            .for_each(|account| self.drain(peer, account));
+        self.rest(&session);
+        self.announce_change(peer);
+    }
+
+    /// The one place where a session ends.
+    pub(super) fn end_session(self: &Arc<Self>, session: &Arc<Session>, reason: &str) {
+        let peer = &session.peer;
+        let mut state = peer.state.lock();
+        // Under the lock, so that a session is the peer's for exactly as long as it has not ended.
+        if session.ended.swap(true, SeqCst) {
+            return;
+        }
+        state.session = None;
+        reason.clone_into(&mut state.trouble);
+        let sent = state.outbox.link_down();
+        state.in_doubt.extend(sent);
+        let refusal = state.refusal();
+        let delay = if session.fallbacks.is_some() {
+            *PAUSES.start()
+        } else {
+            HEAD_START
+        };
+        self.want_link_after(peer, &mut state, delay);
+        drop(state);
+
+        session.link.close();
+        self.cancel_served(session, |served| !served.is_detached());
+        if refusal.is_some() {
+            self.end_doubt(peer);
+        } else {
+            tracing::info!(peer = peer.info.name(), reason, "a link broke");
+            let (hub, peer) = (self.clone(), peer.clone());
+            self.runtime.spawn(async move {
+                sleep(DOUBT).await;
+                hub.end_doubt(&peer);
+            });
+        }
+        self.announce_change(peer);
+    }
+
+    /// Fails the calls that were on a broken link, with what is known of the peer by now.
+    fn end_doubt(&self, peer: &Peer) {
+        let mut state = peer.state.lock();
+        let kind = state
+            .refusal()
+            .unwrap_or_else(|| CallErrorKind::LinkBroken(state.trouble.clone()));
+        let slots = std::mem::take(&mut state.in_doubt);
+        drop(state);
+        fail_all(slots, &kind, true);
+    }
+
+    /// Records that a peer is gone for good, and fails all calls to it.
+    pub(super) fn part_with(self: &Arc<Self>, peer: &Arc<Peer>, standing: Standing) {
+        let mut state = peer.state.lock();
+        if state.standing == Standing::Present {
+            if let Standing::Dead(reason) = &standing {
+                tracing::warn!(peer = peer.info.name(), reason, "a worker is dead");
+            }
+            state.standing = standing;
+        }
+        drop(state);
+        self.refuse_calls(peer);
+        if let Some(session) = peer.session() {
+            self.end_session(&session, "the peer is gone");
+        }
+    }
+
+    /// Fails every call to a peer that now has a refusal.
+    pub(super) fn refuse_calls(&self, peer: &Peer) {
+        let mut state = peer.state.lock();
+        let kind = state.refusal().expect("the peer or this agent is gone");
+        let (sent, queued) = (state.outbox.link_down(), state.outbox.clear_queues());
+        state.in_doubt.extend(sent);
+        drop(state);
+        self.end_doubt(peer);
+        fail_all(queued.into_iter().map(|(slot, _)| slot), &kind, false);
+        self.announce_change(peer);
+    }
+
+    fn announce_change(&self, peer: &Peer) {
+        peer.changed.notify_waiters();
+        self.changed.notify_waiters();
+    }
+}

@@ -1,0 +1,174 @@
+//! What a handler knows of the call that it serves.
+
+use std::any::{TypeId, type_name};
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::time::Instant;
+
+use futures_util::task::AtomicWaker;
+use serde::de::DeserializeOwned;
+
+use super::hub::Hub;
+use super::outgoing::WhenFull;
+use super::session::Session;
+use super::{Call, Reply};
+use crate::clock::Moment;
+use crate::error::{CallError, MissingState};
+use crate::id::{ToWorker, WorkerInfo};
+use crate::wire::{Metadata, Parsed};
+
+scoped_tls::scoped_thread_local!(static CURRENT: Served);
+
+/// Runs `act` with the call whose handler this thread is running, if any.
+#[inline]
+pub(super) fn with_current<T>(act: impl FnOnce(Option<&Served>) -> T) -> T {
+    if CURRENT.is_set() {
+        CURRENT.with(|served| act(Some(served)))
+    } else {
+        act(None)
+    }
+}
+
+/// A call that came in, from its arrival until its answer is sent.
+pub(super) struct Served {
+    pub(super) hub: Arc<Hub>,
+    pub(super) session: Arc<Session>,
+    pub(super) id: u64,
+    pub(super) depth: u16,
+    pub(super) metadata: Metadata,
+    deadline: AtomicU64,
+    detached: AtomicBool,
+    cancelled: AtomicBool,
+    pub(super) on_cancel: AtomicWaker,
+}
+
+impl Served {
+    #[inline]
+    pub(super) fn new(
+        hub: Arc<Hub>,
+        session: Arc<Session>,
+        request: &mut Parsed<'_>,
+        now: Moment,
+    ) -> Self {
+        let (header, metadata) = (request.header, std::mem::take(&mut request.metadata));
+        let deadline = AtomicU64::new(now.0.saturating_add(header.remaining));
+        let (detached, cancelled, on_cancel) = Default::default();
+        Self {
+            hub,
+            session,
+            id: header.call,
+            depth: header.depth,
+            metadata,
+            deadline,
+            detached,
+            cancelled,
+            on_cancel,
+        }
+    }
+
+    #[inline]
+    pub(super) fn deadline(&self) -> Moment {
+        Moment(self.deadline.load(Relaxed))
+    }
+
+    pub(super) fn detach(&self) {
+        self.deadline.store(Moment::NEVER.0, Relaxed);
+        self.detached.store(true, Relaxed);
+    }
+
+    pub(super) fn is_detached(&self) -> bool {
+        self.detached.load(Relaxed)
+    }
+
+    pub(super) fn cancel(&self) {
+        self.cancelled.store(true, SeqCst);
+        self.on_cancel.wake();
+    }
+
+    #[inline]
+    pub(super) fn is_cancelled(&self) -> bool {
+        self.cancelled.load(SeqCst)
+    }
+
+    /// Runs a piece of the handler. Calls made meanwhile, through any handle, are nested in this one.
+    #[inline]
+    pub(super) fn enter<T>(&self, handler: impl FnOnce() -> T) -> T {
+        CURRENT.set(self, handler)
+    }
+}
+
+/// The call that a handler is serving. To get it, make it the function's first parameter.
+///
+/// Calls made through it are nested: they inherit its deadline and its metadata.
+#[derive(Clone)]
+pub struct CallContext(pub(super) Arc<Served>);
+
+impl CallContext {
+    /// The worker that made the call.
+    pub fn caller(&self) -> &WorkerInfo {
+        &self.0.session.peer.info
+    }
+
+    /// The worker that this handler runs on.
+    pub fn info(&self) -> &WorkerInfo {
+        self.0.hub.info()
+    }
+
+    /// When the caller stops waiting, if ever.
+    pub fn deadline(&self) -> Option<Instant> {
+        self.0.deadline().to_instant()
+    }
+
+    /// Whether the caller has stopped waiting. An async handler is then dropped at its next `await`;
+    /// a plain one runs on, and can ask this to stop early.
+    pub fn is_cancelled(&self) -> bool {
+        self.0.is_cancelled()
+    }
+
+    /// The value of this type that was given to [`AgentBuilder::state`](crate::AgentBuilder::state).
+    pub fn state<T: Send + Sync + 'static>(&self) -> Result<&T, MissingState> {
+        let state = self.0.hub.states.get(&TypeId::of::<T>());
+        state
+            .and_then(|state| state.downcast_ref())
+            .ok_or(MissingState(type_name::<T>()))
+    }
+
+    /// What [`Call::metadata`] set for `key`, on this call or one that it is nested in.
+    pub fn metadata(&self, key: &str) -> Option<&str> {
+        self.0.metadata.get(key)
+    }
+
+    /// Makes a nested call. See [`Agent::call`](crate::Agent::call).
+    pub fn call<T>(&self, to: impl ToWorker, call: Call<T>) -> Reply<T> {
+        self.0
+            .hub
+            .send_call(to.to_worker(), call, Some(&self.0), WhenFull::Fail)
+    }
+
+    /// Makes a nested call from a plain handler. See [`Agent::call_blocking`](crate::Agent::call_blocking).
+    pub fn call_blocking<T: DeserializeOwned>(
+        &self,
+        to: impl ToWorker,
+        call: Call<T>,
+    ) -> Result<T, CallError> {
+        self.0
+            .hub
+            .send_call(to.to_worker(), call, Some(&self.0), WhenFull::Wait)
+            .wait()
+    }
+
+    /// Waits until a nested call would leave at once. See [`Agent::ready`](crate::Agent::ready).
+    pub async fn ready(&self, to: impl ToWorker) -> Result<(), CallError> {
+        self.0.hub.ready(to.to_worker(), Some(self.0.depth)).await
+    }
+}
+
+impl fmt::Debug for CallContext {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("CallContext")
+            .field("caller", self.caller())
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,301 @@
+//! The queue of calls to serve, and which of the agent's handler threads takes the next.
+//!
+//! At most one thread is the *scout*: it has promised to look at the queue soon, so nobody else need
+//! be woken for a new job. A scout that takes a slow job gives up the role first, which summons the
+//! next thread if more jobs wait. It keeps the role through a quick job only under a lease.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::thread::{self, Thread, ThreadId};
+
+use parking_lot::{Mutex, MutexGuard};
+
+use super::function::Entry;
+use super::hub::Hub;
+use super::serve::Job;
+use super::shift;
+use super::spin::Patience;
+use crate::clock::Moment;
+use crate::error::CallErrorKind;
+use crate::settings::Settings;
+
+pub(super) struct Handlers {
+    state: Mutex<State>,
+    /// Whether a job can be taken, for the scout to watch without the lock.
+    has_work: AtomicBool,
+    pub(super) patience: Patience,
+}
+
+#[derive(Default)]
+struct State {
+    jobs: VecDeque<Job>,
+    /// Plain jobs that found every place taken.
+    placeless: VecDeque<Job>,
+    scout: Option<ThreadId>,
+    /// What the scout is running under a lease.
+    errand: Option<&'static Entry>,
+    /// Whether a job has been taken since the last tick.
+    moved: bool,
+    /// The last to park is the first to be woken, so that the others can time out.
+    parked: Vec<Thread>,
+    /// How many plain handlers are running, and how many are waiting in our API.
+    running: usize,
+    waiting: usize,
+    /// How many threads are starting a slow async handler.
+    starting: usize,
+    places: usize,
+    max_threads: usize,
+    cores: usize,
+    closed: bool,
+}
+
+/// What a job is counted as, until its thread next asks for one.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Seat {
+    None,
+    Plain,
+    SlowAsync,
+}
+
+/// What a handler thread is to do next.
+pub(super) enum Order {
+    /// With a lease, the thread stays the scout. `more` says that further jobs wait.
+    Run {
+        job: Job,
+        seat: Seat,
+        lease: bool,
+        more: bool,
+    },
+    /// Enough threads are busy with async handlers: this one belongs on the runtime.
+    Spawn(Job),
+    Refuse(Job),
+    Scout,
+    /// The thread is listed as parked.
+    Park,
+    Exit,
+}
+
+impl State {
+    fn has_place(&self) -> bool {
+        self.running < self.places
+    }
+
+    fn has_work(&self) -> bool {
+        !self.jobs.is_empty() || self.has_place() && !self.placeless.is_empty()
+    }
+
+    #[inline]
+    fn next_job(&mut self) -> Option<Job> {
+        if self.has_place() && !self.placeless.is_empty() {
+            return self.placeless.pop_front();
+        }
+        loop {
+            let job = self.jobs.pop_front()?;
+            if self.has_place() || !job.is_plain() {
+                return Some(job);
+            }
+            self.placeless.push_back(job);
+        }
+    }
+
+    fn resign(&mut self, thread: ThreadId) {
+        if self.scout == Some(thread) {
+            (self.scout, self.errand) = (None, None);
+        }
+    }
+
+    fn take_all(&mut self) -> Vec<Job> {
+        self.jobs
+            .drain(..)
+            .chain(self.placeless.drain(..))
+            .collect()
+    }
+}
+
+impl Handlers {
+    pub(super) fn new(settings: &Settings) -> Self {
+        let state = State {
+            places: settings.handler_threads.min(settings.max_threads),
+            max_threads: settings.max_threads,
+            cores: thread::available_parallelism().map_or(2, |cores| cores.get().max(2)),
+            ..State::default()
+        };
+        Self {
+            state: Mutex::new(state),
+            has_work: AtomicBool::new(false),
+            patience: Patience::default(),
+        }
+    }
+
+    #[inline]
+    pub(super) fn has_work(&self) -> bool {
+        self.has_work.load(Relaxed)
+    }
+
+    /// Takes a thread that has been parked for long off the list, unless it is the last one there.
+    pub(super) fn retire(&self, thread: ThreadId) -> bool {
+        let parked = &mut self.state.lock().parked;
+        let before = parked.len();
+        parked.retain(|parked| before == 1 || parked.id() != thread);
+        parked.len() < before
+    }
+
+    /// Gives back the room of a burst that is over.
+    pub(super) fn shrink(&self) {
+        let mut state = self.state.lock();
+        if state.jobs.is_empty() && state.placeless.is_empty() {
+            state.jobs.shrink_to(64);
+            state.placeless.shrink_to_fit();
+        }
+    }
+
+    /// Cancels the jobs that have not started, and ends each thread once it is idle.
+    pub(super) fn close(&self) {
+        let mut state = self.state.lock();
+        state.closed = true;
+        state.parked.drain(..).for_each(|thread| thread.unpark());
+        let jobs = state.take_all();
+        drop((state, jobs));
+    }
+}
+
+impl Hub {
+    #[inline]
+    pub(super) fn submit(self: &Arc<Self>, job: Job) {
+        let mut state = self.handlers.state.lock();
+        if state.closed {
+            return drop((state, job));
+        }
+        state.jobs.push_back(job);
+        self.settle(state);
+    }
+
+    /// Ends every change of the state: if there is work and no scout, it summons one.
+    #[inline]
+    fn settle(self: &Arc<Self>, mut state: MutexGuard<'_, State>) {
+        let has_work = state.has_work();
+        self.handlers.has_work.store(has_work, Relaxed);
+        if !has_work || state.scout.is_some() {
+            return;
+        }
+        match state
+            .parked
+            .pop()
+            .map_or_else(|| shift::spawn(self.clone()), Ok)
+        {
+            Ok(thread) => {
+                state.scout = Some(thread.id());
+                drop(state);
+                thread.unpark();
+            }
+            Err(error) => {
+                let jobs = state.take_all();
+                drop(state);
+                let failure =
+                    CallErrorKind::Overloaded(format!("it cannot start a thread: {error}"))
+                        .not_run();
+                jobs.into_iter()
+                    .for_each(|job| job.responder.fail(failure.clone()));
+            }
+        }
+    }
+
+    /// `left` is the seat of the thread's last job. `tired` says that it has scouted in vain.
+    #[inline]
+    pub(super) fn next_order(
+        self: &Arc<Self>,
+        me: &Thread,
+        left: Seat,
+        tired: bool,
+        now: Moment,
+    ) -> Order {
+        let mut state = self.handlers.state.lock();
+        state.running -= usize::from(left == Seat::Plain);
+        state.starting -= usize::from(left == Seat::SlowAsync);
+        let is_scout = *state.scout.get_or_insert(me.id()) == me.id();
+        if is_scout {
+            state.errand = None;
+        }
+        let Some(job) = state.next_job() else {
+            self.handlers.has_work.store(false, Relaxed);
+            if is_scout && !tired && !state.closed {
+                return Order::Scout;
+            }
+            state.resign(me.id());
+            if state.closed {
+                return Order::Exit;
+            }
+            state.parked.push(me.clone());
+            return Order::Park;
+        };
+        state.moved = true;
+        let quick = job.function.is_quick();
+        let seat = match (job.is_plain(), quick) {
+            (true, _) if state.running + state.waiting >= state.max_threads => {
+                return Order::Refuse(job);
+            }
+            (false, false) if state.starting >= state.cores => return Order::Spawn(job),
+            (true, _) => Seat::Plain,
+            (false, false) => Seat::SlowAsync,
+            (false, true) => Seat::None,
+        };
+        state.running += usize::from(seat == Seat::Plain);
+        state.starting += usize::from(seat == Seat::SlowAsync);
+        let lease = is_scout && quick && self.leases.ask(now);
+        match lease {
+            true => state.errand = Some(job.function),
+            false => state.resign(me.id()),
+        }
+        let more = state.has_work();
+        self.settle(state);
+        Order::Run {
+            job,
+            seat,
+            lease,
+            more,
+        }
+    }
+
+    /// Whether a parked thread has been taken off the list, and so is needed.
+    pub(super) fn is_summoned(&self, me: ThreadId) -> bool {
+        let state = self.handlers.state.lock();
+        state.scout == Some(me) || state.closed
+    }
+
+    /// Runs `wait` with the thread's role, and its place if it has one, given up to others.
+    pub(super) fn step_aside<T>(
+        self: &Arc<Self>,
+        me: ThreadId,
+        seat: Seat,
+        wait: impl FnOnce() -> T,
+    ) -> T {
+        let place = usize::from(seat == Seat::Plain);
+        let mut state = self.handlers.state.lock();
+        (state.running, state.waiting) = (state.running - place, state.waiting + place);
+        state.resign(me);
+        self.settle(state);
+        let result = wait();
+        // It goes on at once, even if that is one more than there are places: it holds a thread anyway.
+        let mut state = self.handlers.state.lock();
+        (state.running, state.waiting) = (state.running + place, state.waiting - place);
+        result
+    }
+
+    /// For the I/O thread: replaces a scout that is out under a lease, if it has been out for a whole
+    /// tick or `in_any_case`. True if jobs had to wait for it.
+    pub(super) fn recall_scout(self: &Arc<Self>, in_any_case: bool) -> bool {
+        let mut state = self.handlers.state.lock();
+        let stuck = !std::mem::take(&mut state.moved) && !in_any_case;
+        let Some(function) = state.errand.take_if(|_| stuck || in_any_case) else {
+            return false;
+        };
+        if stuck {
+            function.mark_slow();
+        }
+        state.scout = None;
+        let delayed = stuck && state.has_work();
+        self.settle(state);
+        delayed
+    }
+}

@@ -1,0 +1,242 @@
+//! The state that an agent's threads, calls and handlers share.
+
+use std::any::{Any, TypeId};
+use std::io;
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::sync::{Arc, OnceLock};
+
+use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
+use tokio::runtime::Handle;
+use tokio::sync::{Notify, mpsc};
+
+use super::handlers::Handlers;
+use super::lease::Leases;
+use super::session::{LinkStatus, Session};
+use super::slot::Slot;
+use super::spin::Patience;
+use super::watch::Watch;
+use crate::error::CallErrorKind;
+use crate::id::{WorkerId, WorkerInfo, WorkerKey};
+use crate::link::{Endpoint, Ticket, Tower};
+use crate::memory::fork;
+use crate::peer::{Note, Outbox, Pulse, Standing};
+use crate::settings::Settings;
+use crate::wire::Frame;
+
+/// What the user gave the builder for handlers: one value of each type.
+pub(crate) type States = FxHashMap<TypeId, Box<dyn Any + Send + Sync>>;
+
+/// What a hub is made from.
+pub(crate) struct Parts {
+    pub(crate) settings: Settings,
+    pub(crate) workers: Vec<WorkerInfo>,
+    pub(crate) own_id: WorkerId,
+    pub(crate) endpoint: Arc<Endpoint>,
+    pub(crate) states: States,
+    /// Where async handlers go on once they have had to wait.
+    pub(crate) user_runtime: Handle,
+    pub(crate) notes: mpsc::UnboundedSender<(WorkerId, Note)>,
+}
+
+pub(crate) struct Hub {
+    pub(super) settings: Settings,
+    pub(super) own_id: WorkerId,
+    /// By id. This worker is among them.
+    pub(super) peers: Vec<Arc<Peer>>,
+    by_name: FxHashMap<Box<str>, WorkerId>,
+    pub(super) endpoint: Arc<Endpoint>,
+    pub(super) states: States,
+    /// The agent's own runtime, which runs no user code.
+    pub(super) runtime: Handle,
+    pub(super) user_runtime: Handle,
+    pub(super) handlers: Handlers,
+    pub(super) leases: Leases,
+    pub(super) watch: Watch,
+    /// How many calls this worker has been asked to serve, and how many of them have ended.
+    pub(super) served: [AtomicU64; 2],
+    pub(super) notes: mpsc::UnboundedSender<(WorkerId, Note)>,
+    /// Set once the group is known to be done, to the workers that it lost.
+    pub(crate) verdict: OnceLock<Vec<WorkerId>>,
+    pub(super) stopped: OnceLock<()>,
+    /// Told when the hub stops, or any peer's link or standing changes.
+    pub(crate) changed: Notify,
+    generation: usize,
+}
+
+pub(super) struct Peer {
+    pub(super) info: WorkerInfo,
+    /// The smaller of the two workers' limits.
+    pub(super) max_message_size: usize,
+    pub(super) state: Mutex<PeerState>,
+    /// Held while a link is being offered or accepted, so that two dials do not make two links.
+    pub(super) turn: tokio::sync::Mutex<()>,
+    /// Told when `ready` may have a new answer.
+    pub(super) changed: Notify,
+    pub(super) patience: Patience,
+}
+
+pub(super) struct PeerState {
+    pub(super) outbox: Outbox<Frame, Arc<Slot>, Ticket>,
+    pub(super) session: Option<Arc<Session>>,
+    pub(super) standing: Standing,
+    /// Whether our own agent has stopped.
+    pub(super) stopped: bool,
+    pub(super) dialling: bool,
+    /// Whether dialling goes on after any error, until there is a link or the peer counts as dead.
+    pub(super) insists: bool,
+    /// The name of the last link.
+    pub(super) last_link: u64,
+    /// Why the last link or dial ended.
+    pub(super) trouble: String,
+    /// How many dials have given up with the peer not known to be dead.
+    pub(super) failed_dials: u64,
+    /// The calls that were on a broken link. They fail once it is known whether the peer lives.
+    pub(super) in_doubt: Vec<Arc<Slot>>,
+    /// Whether someone waits on `Peer::changed` for credit.
+    pub(super) wants_credit: bool,
+}
+
+impl PeerState {
+    /// What every call to the peer fails with from now on, if anything.
+    #[inline]
+    pub(super) fn refusal(&self) -> Option<CallErrorKind> {
+        if self.stopped {
+            Some(CallErrorKind::ShutDown)
+        } else {
+            self.standing.refusal()
+        }
+    }
+}
+
+impl Peer {
+    fn new(info: WorkerInfo, settings: &Settings, endpoint: &Endpoint) -> Self {
+        let state = PeerState {
+            outbox: Outbox::new(settings.call_window, settings.call_queue),
+            session: None,
+            standing: Standing::Present,
+            stopped: false,
+            dialling: false,
+            insists: false,
+            last_link: 0,
+            trouble: String::new(),
+            failed_dials: 0,
+            in_doubt: Vec::new(),
+            wants_credit: false,
+        };
+        Self {
+            max_message_size: settings
+                .max_message_size
+                .min(endpoint.contact(info.id()).max_message_size as usize),
+            info,
+            state: Mutex::new(state),
+            turn: tokio::sync::Mutex::default(),
+            changed: Notify::new(),
+            patience: Patience::default(),
+        }
+    }
+
+    #[inline]
+    pub(super) fn session(&self) -> Option<Arc<Session>> {
+        self.state.lock().session.clone()
+    }
+}
+
+impl Hub {
+    /// Starts the I/O thread. Call it on the agent's own runtime.
+    pub(crate) fn start(parts: Parts) -> io::Result<Arc<Self>> {
+        let Parts {
+            settings,
+            workers,
+            own_id,
+            endpoint,
+            states,
+            user_runtime,
+            notes,
+        } = parts;
+        let (tower, bells) = Tower::new()?;
+        fork::watch();
+        let hub = Arc::new(Self {
+            by_name: workers
+                .iter()
+                .map(|worker| (worker.name().into(), worker.id()))
+                .collect(),
+            peers: workers
+                .into_iter()
+                .map(|info| Arc::new(Peer::new(info, &settings, &endpoint)))
+                .collect(),
+            handlers: Handlers::new(&settings),
+            leases: Leases::new(tower.clone()),
+            watch: Watch::new(tower, Pulse::within(settings.heartbeat_timeout)),
+            settings,
+            own_id,
+            endpoint,
+            states,
+            runtime: Handle::current(),
+            user_runtime,
+            served: Default::default(),
+            notes,
+            verdict: OnceLock::new(),
+            stopped: OnceLock::new(),
+            changed: Notify::new(),
+            generation: fork::generation(),
+        });
+        hub.start_watch(bells)?;
+        hub.link_to_self();
+        Ok(hub)
+    }
+
+    /// In a forked child the hub's threads are gone and its locks may be held, so it must be left alone.
+    #[inline]
+    pub(crate) fn is_inherited(&self) -> bool {
+        self.generation != fork::generation()
+    }
+
+    pub(crate) fn info(&self) -> &WorkerInfo {
+        &self.peers[self.own_id.index()].info
+    }
+
+    pub(crate) fn workers(&self) -> impl Iterator<Item = &WorkerInfo> {
+        self.peers.iter().map(|peer| &peer.info)
+    }
+
+    pub(crate) fn worker(&self, key: WorkerKey<'_>) -> Option<&WorkerInfo> {
+        self.peer(key).map(|peer| &peer.info)
+    }
+
+    #[inline]
+    pub(super) fn peer(&self, key: WorkerKey<'_>) -> Option<&Arc<Peer>> {
+        match key {
+            WorkerKey::Name(name) => self.peers.get(self.by_name.get(name)?.index()),
+            WorkerKey::Id(id) => self.peers.get(id.index()),
+        }
+    }
+
+    pub(super) fn sessions(&self) -> impl Iterator<Item = Arc<Session>> {
+        self.peers.iter().filter_map(|peer| peer.session())
+    }
+
+    pub(crate) fn link_status(&self, key: WorkerKey<'_>) -> Option<LinkStatus> {
+        Some(
+            self.peer(key)
+                .filter(|_| !self.is_inherited())?
+                .session()?
+                .status(),
+        )
+    }
+
+    pub(crate) fn standing(&self, worker: WorkerId) -> Standing {
+        self.peers[worker.index()].state.lock().standing.clone()
+    }
+
+    /// How many calls this worker has made and served, if all of them have ended.
+    pub(crate) fn tally(&self) -> Option<u64> {
+        let ended = self.served[1].load(SeqCst);
+        let made = self.peers.iter().map(|peer| {
+            let state = peer.state.lock();
+            (state.outbox.len() == 0 && state.in_doubt.is_empty()).then(|| state.outbox.total())
+        });
+        let made: u64 = made.sum::<Option<_>>()?;
+        (self.served[0].load(SeqCst) == ended).then_some(made + ended)
+    }
+}

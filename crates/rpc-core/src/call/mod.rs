@@ -1,0 +1,38 @@
+//! Calls: making them, serving them, and the threads and links that they need.
+//!
+//! A [`Hub`] is the inside of an agent. The files here each add one job to it:
+//!
+//! - making a call: `request` → `outgoing` → `reply`
+//! - serving one: `incoming` → `handlers` → `shift` → `serve`, with `function` and `context`
+//! - links: `connect` opens and ends a `session`, and `watch` is the I/O thread
+//! - waiting without sleeping: `spin` and `lease`
+//!
+//! Locks are taken in this order: a link's reader, then any one of the others. None is held while
+//! user code runs.
+
+mod connect;
+mod context;
+mod function;
+mod handlers;
+mod hub;
+mod incoming;
+mod lease;
+mod outgoing;
+mod reply;
+mod request;
+mod serve;
+mod session;
+mod shift;
+mod slot;
+mod spin;
+mod stop;
+mod watch;
+
+pub use context::CallContext;
+pub(crate) use function::check_functions;
+pub use function::{Function, arguments, finish, finish_result};
+pub(crate) use hub::{Hub, Parts, States};
+pub use reply::Reply;
+pub use request::Call;
+pub use session::LinkStatus;
+pub(crate) use shift::block_on;

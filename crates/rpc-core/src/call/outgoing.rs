@@ -1,0 +1,343 @@
+//! The caller's side of a call: from its request to the outcome in its slot.
+
+use std::sync::Arc;
+
+use super::context::{self, Served};
+use super::function::Outcome;
+use super::hub::{Hub, Peer, PeerState};
+use super::reply::Pending;
+use super::request::Request;
+use super::session::Session;
+use super::slot::Slot;
+use crate::clock::Moment;
+use crate::error::{CallError, CallErrorKind};
+use crate::id::WorkerKey;
+use crate::link::{Pace, Ticket};
+use crate::memory::Buffer;
+use crate::peer::{Abandoned, Account, Admission, Departure, NewCall};
+use crate::wire::{Frame, Header, Kind};
+
+/// A caller that only sends still reads the link this often, so that its lease stays good.
+const POLL_EVERY: u64 = 64;
+
+/// What a caller does when the queue for credit is full.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum WhenFull {
+    Fail,
+    Wait,
+}
+
+impl Hub {
+    #[inline]
+    pub(super) fn callee(&self, to: WorkerKey<'_>) -> Result<&Arc<Peer>, CallErrorKind> {
+        let peer = self.peer(to).ok_or(CallErrorKind::UnknownWorker)?;
+        if self.is_inherited() {
+            Err(CallErrorKind::Forked)
+        } else {
+            Ok(peer)
+        }
+    }
+
+    /// Sends or queues a call. After an error it has not run.
+    #[inline]
+    pub(super) fn start_call(
+        self: &Arc<Self>,
+        to: WorkerKey<'_>,
+        request: &mut Request,
+        parent: Option<&Served>,
+        when_full: WhenFull,
+    ) -> Result<Pending, CallErrorKind> {
+        let (peer, now) = (self.callee(to)?, Moment::now());
+        let mut header = Header::new(Kind::Request, 0);
+        let mut inherited = Moment::NEVER;
+        if let Some(parent) = parent {
+            let too_deep = CallErrorKind::TooDeep {
+                limit: u16::MAX.into(),
+            };
+            header.depth = parent.depth.checked_add(1).ok_or(too_deep)?;
+            inherited = parent.deadline();
+            request.metadata.inherit(&parent.metadata);
+        }
+        let deadline = match request.timeout {
+            Some(timeout) => inherited.min(now + timeout),
+            None if inherited == Moment::NEVER => now + self.settings.call_timeout,
+            None => inherited,
+        };
+        let arguments = std::mem::replace(&mut request.arguments, Err(String::new()));
+        let arguments = arguments.map_err(CallErrorKind::Encode)?;
+        let mut frame = Frame::pack(
+            header,
+            &request.function,
+            &request.metadata,
+            arguments,
+            peer.max_message_size,
+        )?;
+        let bytes = frame.bytes.len() + frame.attached();
+        let (account, slot) = (Account::new(header.depth, bytes), Arc::<Slot>::default());
+
+        let mut state = peer.state.lock();
+        if !frame.attachments.is_empty() && !state.outbox.would_depart(account) {
+            drop(state);
+            frame.snapshot_volatile()?;
+            state = peer.state.lock();
+        }
+        if let Some(refusal) = state.refusal() {
+            return Err(refusal);
+        }
+        let others = state.outbox.len();
+        let call = NewCall {
+            frame,
+            waiter: slot.clone(),
+            account,
+            bytes,
+            deadline,
+        };
+        let id = match state.outbox.submit(call, when_full == WhenFull::Wait) {
+            Ok(Admission::Departs(departure)) => {
+                let (id, session) = (departure.id, state.linked());
+                drop(state);
+                self.depart_in_stream(&session, departure, others, now);
+                id
+            }
+            Ok(Admission::Queued(id)) => {
+                self.want_link(peer, &mut state);
+                id
+            }
+            Err(refused) => {
+                drop((state, refused));
+                return Err(self.overloaded());
+            }
+        };
+        self.watch.wake_by(deadline, now);
+        Ok(Pending::new(self.clone(), peer.info.id(), id, slot))
+    }
+
+    #[cold]
+    fn overloaded(&self) -> CallErrorKind {
+        CallErrorKind::Overloaded(format!(
+            "{} bytes of calls already wait for that worker (TENSOR_RPC_CALL_QUEUE); await ready() before calling",
+            self.settings.call_queue
+        ))
+    }
+
+    /// Sends a call that has `others` in flight beside it.
+    #[inline]
+    fn depart_in_stream(
+        self: &Arc<Self>,
+        session: &Arc<Session>,
+        departure: Departure<Frame>,
+        others: usize,
+        now: Moment,
+    ) {
+        let pace = match others {
+            0 => Pace::Alone,
+            2.. if self.leases.ask(now) => Pace::Batched,
+            _ => Pace::Crowded,
+        };
+        // Takes the link from the I/O thread, which would otherwise be woken for every reply.
+        let polls = pace == Pace::Batched
+            && (departure.id % POLL_EVERY == 0 || !session.handoff.is_awake());
+        if let Some(account) = self.depart(session, departure, pace, now) {
+            self.drain(&session.peer, account);
+        }
+        if polls {
+            self.poll(session, now);
+            self.leave(session);
+        }
+    }
+
+    /// Yields the call's account if it failed here, since its credit is then free again.
+    #[inline]
+    fn depart(
+        &self,
+        session: &Session,
+        departure: Departure<Frame>,
+        pace: Pace,
+        now: Moment,
+    ) -> Option<Account> {
+        let Departure {
+            id,
+            mut frame,
+            deadline,
+        } = departure;
+        frame.stamp(|header| {
+            header.call = id;
+            header.remaining = if deadline == Moment::NEVER {
+                u64::MAX
+            } else {
+                deadline.0.saturating_sub(now.0)
+            };
+        });
+        let ticket = match self.send(session, frame, pace) {
+            Ok(ticket) => ticket,
+            Err(error) => {
+                let (waiter, account, _) = session.peer.state.lock().outbox.answer(id)?;
+                waiter.inspect(|slot| slot.fill(Err(CallErrorKind::from(error).not_run())));
+                return Some(account);
+            }
+        };
+        // Only now, or the peer would get these before the call and ignore them.
+        let meanwhile = session.peer.state.lock().outbox.sent(id, ticket);
+        if meanwhile.abandoned {
+            cancel(session, id, ticket);
+        } else if meanwhile.detached {
+            session.signal(Frame::signal(Kind::Detach, id));
+        }
+        None
+    }
+
+    /// Sends the queued calls of `account` for which there is credit.
+    pub(super) fn drain(&self, peer: &Peer, account: Account) {
+        loop {
+            let mut state = peer.state.lock();
+            let Some(departure) = state.outbox.next_departure(account) else {
+                if std::mem::take(&mut state.wants_credit) {
+                    peer.changed.notify_waiters();
+                }
+                return;
+            };
+            let session = state.linked();
+            drop(state);
+            self.depart(&session, departure, Pace::Crowded, Moment::now());
+        }
+    }
+
+    /// Ends a call with the peer's answer.
+    #[inline]
+    pub(super) fn answer(&self, peer: &Peer, id: u64, mut outcome: Outcome) {
+        let mut state = peer.state.lock();
+        let Some((waiter, account, deadline)) = state.outbox.answer(id) else {
+            return;
+        };
+        let others_wait = state.wants_credit || !state.outbox.would_depart(account);
+        drop(state);
+        // The handler's side often notices the deadline first, and fails in its own way.
+        if let Err(failure) = &mut outcome
+            && deadline <= Moment::now()
+        {
+            failure.kind = CallErrorKind::TimedOut;
+        }
+        if let Some(slot) = waiter {
+            slot.fill(outcome);
+        }
+        if others_wait {
+            self.drain(peer, account);
+        }
+    }
+
+    /// Ends a call for `reason` without waiting for its answer, and cancels its handler.
+    pub(super) fn abandon(&self, peer: &Peer, id: u64, reason: CallErrorKind) {
+        let mut state = peer.state.lock();
+        let Some((slot, stage)) = state.outbox.abandon(id) else {
+            return;
+        };
+        let session = state.session.clone();
+        drop(state);
+        let may_have_run = match (stage, session) {
+            (Abandoned::Queued(_frame), _) => false,
+            (Abandoned::Sent(ticket), Some(session)) => !cancel(&session, id, ticket),
+            _ => true,
+        };
+        slot.fill(Err(reason.ran(may_have_run)));
+    }
+
+    pub(super) fn detach(&self, peer: &Peer, id: u64) {
+        let mut state = peer.state.lock();
+        if state.outbox.detach(id) {
+            let session = state.linked();
+            drop(state);
+            session.signal(Frame::signal(Kind::Detach, id));
+        }
+    }
+
+    /// Waits until a call of any size, made from here, would leave at once.
+    pub(crate) async fn ready(
+        self: &Arc<Self>,
+        to: WorkerKey<'_>,
+        depth: Option<u16>,
+    ) -> Result<(), CallError> {
+        let depth = depth
+            .or_else(|| context::with_current(|parent| Some(parent?.depth)))
+            .map_or(0, |depth| depth.saturating_add(1));
+        let outcome = self
+            .wait_until(to, |state| state.outbox.is_ready(depth))
+            .await;
+        outcome.map(drop).map_err(|kind| self.error(to, "", kind))
+    }
+
+    /// A buffer in the memory shared with `to`, if the link to it has such.
+    pub(crate) async fn allocate_for(
+        self: &Arc<Self>,
+        to: WorkerKey<'_>,
+        len: usize,
+    ) -> Result<Buffer, CallError> {
+        let fail = |kind| self.error(to, "", kind);
+        let session = self.wait_until(to, |_| true).await.map_err(fail)?;
+        session
+            .link
+            .allocate(len)
+            .map_or_else(|| Buffer::zeros(len), Ok)
+            .map_err(|error| fail(error.into()))
+    }
+
+    /// Waits until there is a link to `to` and `enough` holds.
+    async fn wait_until(
+        self: &Arc<Self>,
+        to: WorkerKey<'_>,
+        enough: impl Fn(&PeerState) -> bool,
+    ) -> Result<Arc<Session>, CallErrorKind> {
+        let peer = self.callee(to)?;
+        let failed_dials = peer.state.lock().failed_dials;
+        loop {
+            let changed = peer.changed.notified();
+            let session = {
+                let mut state = peer.state.lock();
+                if let Some(refusal) = state.refusal() {
+                    return Err(refusal);
+                }
+                match &state.session {
+                    Some(session) if enough(&state) => return Ok(session.clone()),
+                    None if state.failed_dials != failed_dials => {
+                        return Err(CallErrorKind::Unreachable(state.trouble.clone()));
+                    }
+                    _ => self.want_link(peer, &mut state),
+                }
+                state.wants_credit = true;
+                state.session.clone()
+            };
+            if let Some(session) = session {
+                self.rest(&session);
+            }
+            changed.await;
+        }
+    }
+
+    /// The error of a call that never left.
+    #[cold]
+    pub(crate) fn error(
+        &self,
+        to: WorkerKey<'_>,
+        function: &str,
+        kind: CallErrorKind,
+    ) -> CallError {
+        let name = self
+            .worker(to)
+            .map_or(to, |worker| WorkerKey::Name(worker.name()));
+        kind.not_run().of_call(name, function)
+    }
+}
+
+impl PeerState {
+    /// The session, for when the outbox has just shown that there is one.
+    #[inline]
+    fn linked(&self) -> Arc<Session> {
+        self.session.clone().expect("calls leave only over a link")
+    }
+}
+
+/// True if the call was stopped before its handler could start.
+fn cancel(session: &Session, id: u64, ticket: Option<Ticket>) -> bool {
+    let withdrawn = ticket.is_some_and(|ticket| session.link.withdraw(ticket));
+    session.signal(Frame::signal(Kind::Cancel, id));
+    withdrawn
+}

@@ -1,0 +1,83 @@
+//! A call that has been built and not yet sent.
+
+use std::borrow::Cow;
+use std::fmt;
+use std::marker::PhantomData;
+use std::time::Duration;
+
+use serde::Serialize;
+
+use crate::wire::{Message, Metadata};
+
+/// A function's name and its encoded arguments, ready for [`Agent::call`](crate::Agent::call).
+///
+/// A `#[function]` builds one when it is called. `T` is the type of its result.
+#[must_use = "a call does nothing until it is given to `call`"]
+pub struct Call<T> {
+    pub(super) request: Request,
+    result: PhantomData<fn() -> T>,
+}
+
+pub(super) struct Request {
+    pub(super) function: Cow<'static, str>,
+    pub(super) arguments: Result<Message, String>,
+    pub(super) timeout: Option<Duration>,
+    pub(super) metadata: Metadata,
+}
+
+impl<T> Call<T> {
+    /// A call to a function that this program does not have. `arguments` is a tuple: `()` for none,
+    /// and `(x,)` for one. If the types do not fit, the call fails and says so.
+    ///
+    /// ```
+    /// # use rpc_core::{Call, Tensor};
+    /// let call = Call::<Tensor>::by_name("scale", (Tensor::scalar(1.0f32), 2.0f32));
+    /// ```
+    pub fn by_name(function: &str, arguments: impl Serialize) -> Self {
+        Self::new(function.to_owned().into(), arguments)
+    }
+
+    /// Takes the arguments, so that the call holds the only handles to tensors that were moved in.
+    #[doc(hidden)]
+    #[inline]
+    pub fn new(function: Cow<'static, str>, arguments: impl Serialize) -> Self {
+        let arguments = Message::encode(&arguments);
+        let request = Request {
+            function,
+            arguments,
+            timeout: None,
+            metadata: Metadata::default(),
+        };
+        Self {
+            request,
+            result: PhantomData,
+        }
+    }
+
+    /// Gives the call this long from when it is sent, in place of the agent's `call_timeout`. A nested
+    /// call still ends with the call that it is nested in.
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.request.timeout = Some(timeout);
+        self
+    }
+
+    /// Lets the call take as long as it needs, unless it inherits a deadline.
+    pub fn no_timeout(self) -> Self {
+        self.timeout(Duration::MAX)
+    }
+
+    /// Adds a pair that the handler, and those of its nested calls, can read from their
+    /// [`CallContext`](crate::CallContext). All pairs together may take 16 KiB.
+    pub fn metadata(mut self, key: impl Into<String>, value: impl Into<String>) -> Self {
+        self.request.metadata.insert(key.into(), value.into());
+        self
+    }
+}
+
+impl<T> fmt::Debug for Call<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Call")
+            .field("function", &self.request.function)
+            .finish_non_exhaustive()
+    }
+}

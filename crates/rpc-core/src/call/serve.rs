@@ -1,0 +1,184 @@
+//! Running one handler, and answering its call exactly once whatever becomes of it.
+
+use std::any::Any;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::pin::Pin;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+use std::task::{Context, Poll, ready};
+
+use futures_util::future::BoxFuture;
+
+use super::CallContext;
+use super::context::Served;
+use super::function::{Entry, Handler, Outcome};
+use crate::error::{CallErrorKind, Failure};
+use crate::link::Pace;
+use crate::wire::{Frame, Header, Kind, Message, Metadata};
+
+/// A call whose handler has not started.
+pub(super) struct Job {
+    pub(super) responder: Responder,
+    pub(super) function: &'static Entry,
+    pub(super) arguments: Message,
+}
+
+impl Job {
+    #[inline]
+    pub(super) fn is_plain(&self) -> bool {
+        matches!(self.function.handler, Handler::Plain(_))
+    }
+
+    /// Runs a plain handler to its end, or makes an async one's future. See [`Responder::send`].
+    #[inline]
+    pub(super) fn start(self, batched: bool) -> Option<Running> {
+        let Self {
+            mut responder,
+            function,
+            arguments,
+        } = self;
+        let cx = CallContext(responder.served.clone());
+        match function.handler {
+            Handler::Async(handler) => Some(Running {
+                future: Some(handler(cx, arguments)),
+                responder,
+            }),
+            Handler::Plain(handler) => {
+                let outcome = responder.guarded(|| handler(cx, arguments));
+                responder.send(outcome.flatten(), batched);
+                None
+            }
+        }
+    }
+}
+
+/// The duty to answer a call. If it is dropped unanswered, the answer is that it was cancelled.
+pub(super) struct Responder {
+    pub(super) served: Arc<Served>,
+    started: bool,
+    answered: bool,
+}
+
+impl Responder {
+    #[inline]
+    pub(super) fn new(served: Arc<Served>) -> Self {
+        Self {
+            served,
+            started: false,
+            answered: false,
+        }
+    }
+
+    pub(super) fn fail(mut self, failure: Failure) {
+        self.send(Err(failure), false);
+    }
+
+    /// Runs user code as a part of this call.
+    #[inline]
+    fn guarded<T>(&mut self, user_code: impl FnOnce() -> T) -> Result<T, Failure> {
+        self.started = true;
+        catch_unwind(AssertUnwindSafe(|| self.served.enter(user_code))).map_err(panicked)
+    }
+
+    /// `batched` says that the sender holds a lease, and has more replies to make.
+    #[inline]
+    fn send(&mut self, outcome: Outcome, batched: bool) {
+        self.answered = true;
+        let Served {
+            hub, session, id, ..
+        } = &*self.served;
+        let pace = {
+            let mut inbox = session.inbox.lock();
+            inbox.calls.remove(id);
+            match (inbox.calls.is_empty(), batched) {
+                (true, _) => Pace::Alone,
+                (false, true) => Pace::Batched,
+                (false, false) => Pace::Crowded,
+            }
+        };
+        if !session.has_ended() {
+            let sent = outcome.and_then(|result| {
+                // Nobody reads the result of such a call, so its tensors need not travel.
+                let unwanted = self.served.is_cancelled() || self.served.is_detached();
+                let result = if unwanted {
+                    Err(CallErrorKind::Cancelled)
+                } else {
+                    Ok(result)
+                };
+                let (header, limit) =
+                    (Header::new(Kind::Reply, *id), session.peer.max_message_size);
+                let frame = result.and_then(|result| {
+                    Frame::pack(header, "", &Metadata::default(), result, limit)
+                });
+                frame
+                    .and_then(|frame| Ok(hub.send(session, frame, pace)?))
+                    .map_err(|kind| kind.ran(true))
+            });
+            if let Err(failure) = sent {
+                if self.served.is_detached() && failure.kind != CallErrorKind::Cancelled {
+                    tracing::warn!(caller = session.peer.info.name(), error = ?failure.kind, "a detached call failed");
+                }
+                session.signal(Frame::control(Kind::Failure, *id, &failure));
+            }
+        }
+        hub.served[1].fetch_add(1, SeqCst);
+    }
+}
+
+impl Drop for Responder {
+    #[inline]
+    fn drop(&mut self) {
+        if !self.answered {
+            self.send(Err(CallErrorKind::Cancelled.ran(self.started)), false);
+        }
+    }
+}
+
+#[cold]
+fn panicked(payload: Box<dyn Any + Send>) -> Failure {
+    let text = payload
+        .downcast_ref::<String>()
+        .map(String::as_str)
+        .or(payload.downcast_ref::<&str>().copied());
+    CallErrorKind::Panicked(text.unwrap_or("(no message)").to_owned()).ran(true)
+}
+
+/// An async handler under way.
+pub(super) struct Running {
+    /// Dropped before `responder`, so that nested calls are cancelled before the answer leaves.
+    future: Option<BoxFuture<'static, Outcome>>,
+    responder: Responder,
+}
+
+impl Running {
+    /// Polls the handler, and sends its answer if it ends.
+    #[inline]
+    pub(super) fn advance(&mut self, cx: &mut Context<'_>, batched: bool) -> Poll<()> {
+        let Self { future, responder } = self;
+        let (cancelled, started) = (responder.served.is_cancelled(), responder.started);
+        let step = responder.guarded(|| {
+            // Taken out, so that a panic in the handler's destructors is caught too.
+            let mut handler = future
+                .take()
+                .expect("a handler is not polled after its end");
+            if cancelled {
+                return Poll::Ready(Err(CallErrorKind::Cancelled.ran(started)));
+            }
+            let step = handler.as_mut().poll(cx);
+            *future = step.is_pending().then_some(handler);
+            step
+        });
+        let outcome = ready!(step.unwrap_or_else(|panic| Poll::Ready(Err(panic))));
+        responder.send(outcome, batched);
+        Poll::Ready(())
+    }
+}
+
+impl Future for Running {
+    type Output = ();
+
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<()> {
+        self.responder.served.on_cancel.register(cx.waker());
+        self.advance(cx, false)
+    }
+}

@@ -1,0 +1,188 @@
+//! One open link to a peer: reading it, sending on it, and the calls that came in over it.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+
+use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
+
+use super::context::Served;
+use super::hub::{Hub, Peer};
+use super::serve::Job;
+use crate::clock::Moment;
+use crate::id::Transport;
+use crate::link::{Bell, Ends, Fallbacks, Handoff, Link, LinkError, Pace, Sink, Ticket};
+use crate::memory::OutOfMemory;
+use crate::wire::Frame;
+
+/// Which link is open to a peer.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct LinkStatus {
+    /// The link in use.
+    pub transport: Transport,
+    /// The better ones that were tried first, and why each was not used. Only the worker that dialled
+    /// knows these.
+    pub fallbacks: Vec<(Transport, String)>,
+}
+
+pub(super) struct Session {
+    /// The number that both sides know the link by.
+    pub(super) name: u64,
+    pub(super) peer: Arc<Peer>,
+    pub(super) link: Arc<dyn Link>,
+    pub(super) handoff: Handoff,
+    /// `None` on the side that was dialled.
+    pub(super) fallbacks: Option<Fallbacks>,
+    pub(super) inbox: Mutex<Inbox>,
+    pub(super) ended: AtomicBool,
+    /// Whether anything has come in since the last heartbeat.
+    pub(super) heard: AtomicBool,
+    /// Whether anyone has polled since the last tick.
+    pub(super) polled: AtomicBool,
+    /// Whether a frame may be waiting for its batch.
+    pub(super) batching: AtomicBool,
+}
+
+#[derive(Default)]
+pub(super) struct Inbox {
+    /// The peer's calls that have not been answered.
+    pub(super) calls: FxHashMap<u64, Arc<Served>>,
+    /// Those of them that wait for earlier replies to leave.
+    pub(super) held: VecDeque<Job>,
+}
+
+/// What one look at a link found.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Seen {
+    Nothing,
+    /// A part of a frame, or the link's own traffic.
+    Bytes,
+    Frames,
+}
+
+impl Session {
+    pub(super) fn new(
+        name: u64,
+        peer: Arc<Peer>,
+        ends: Ends,
+        bell: Bell,
+        fallbacks: Option<Fallbacks>,
+    ) -> Self {
+        let (inbox, ended, polled, batching) = Default::default();
+        let (link, handoff, heard) = (
+            ends.link,
+            Handoff::new(ends.reader, bell),
+            AtomicBool::new(true),
+        );
+        Self {
+            name,
+            peer,
+            link,
+            handoff,
+            fallbacks,
+            inbox,
+            ended,
+            heard,
+            polled,
+            batching,
+        }
+    }
+
+    pub(super) fn status(&self) -> LinkStatus {
+        LinkStatus {
+            transport: self.link.transport(),
+            fallbacks: self.fallbacks.clone().unwrap_or_default(),
+        }
+    }
+
+    #[inline]
+    pub(super) fn has_ended(&self) -> bool {
+        self.ended.load(SeqCst)
+    }
+
+    /// Sends a frame of the protocol's own, at once and without credit.
+    pub(super) fn signal(&self, frame: Frame) {
+        if self.link.send(frame, Pace::Crowded).is_err() {
+            // The frame was owed to the peer, which would otherwise wait for it.
+            self.link.close();
+        }
+    }
+
+    pub(super) fn flush(&self) {
+        if self.batching.swap(false, SeqCst) {
+            self.link.flush();
+        }
+    }
+}
+
+impl Hub {
+    /// Sends a call or a reply. [`Pace::Batched`] is for those who hold a lease.
+    #[inline]
+    pub(super) fn send(
+        &self,
+        session: &Session,
+        frame: Frame,
+        pace: Pace,
+    ) -> Result<Option<Ticket>, OutOfMemory> {
+        let ticket = session.link.send(frame, pace)?;
+        if pace == Pace::Batched && session.link.batches() {
+            session.batching.store(true, SeqCst);
+            if !self.leases.are_open() {
+                session.flush();
+            }
+        }
+        Ok(ticket)
+    }
+
+    /// Looks at the link once. The caller must later [`Self::leave`] it or let it [`Self::rest`].
+    #[inline]
+    pub(super) fn poll(self: &Arc<Self>, session: &Arc<Session>, now: Moment) -> Seen {
+        session.polled.store(true, Relaxed);
+        self.read(session, now, Handoff::poll)
+    }
+
+    /// Stops polling for what may be a short while.
+    #[inline]
+    pub(super) fn leave(self: &Arc<Self>, session: &Arc<Session>) {
+        if !self.leases.are_open() {
+            self.rest(session);
+        }
+    }
+
+    /// Leaves the link to the I/O thread.
+    pub(super) fn rest(self: &Arc<Self>, session: &Arc<Session>) -> Seen {
+        session.flush();
+        match session.handoff.is_awake() {
+            true => self.read(session, Moment::now(), Handoff::rest),
+            false => Seen::Nothing,
+        }
+    }
+
+    #[inline]
+    pub(super) fn read(
+        self: &Arc<Self>,
+        session: &Arc<Session>,
+        now: Moment,
+        how: impl FnOnce(&Handoff, &mut Sink<'_>) -> Result<bool, LinkError>,
+    ) -> Seen {
+        let mut seen = Seen::Bytes;
+        let outcome = how(&session.handoff, &mut |frame, attachments| {
+            seen = Seen::Frames;
+            self.dispatch(session, frame, attachments, now)
+        });
+        match outcome {
+            Ok(false) => Seen::Nothing,
+            Ok(true) => {
+                session.heard.store(true, Relaxed);
+                seen
+            }
+            Err(error) => {
+                self.end_session(session, &error.to_string());
+                Seen::Nothing
+            }
+        }
+    }
+}

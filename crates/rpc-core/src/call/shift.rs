@@ -1,0 +1,236 @@
+//! A handler thread's life: run jobs, poll the links that they came from, and then sleep.
+
+use std::cell::{Cell, RefCell};
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::task::{Context, Wake, Waker};
+use std::thread::{self, Thread};
+use std::time::Duration;
+
+use super::handlers::{Order, Seat};
+use super::hub::Hub;
+use super::serve::{Job, Running};
+use super::session::{Seen, Session};
+use super::spin;
+use crate::clock::Moment;
+use crate::error::CallErrorKind;
+
+/// A spare thread ends after sleeping this long.
+const LINGER: Duration = Duration::from_secs(10);
+/// What the main thread has, since handlers are ordinary user code.
+const STACK: usize = 8 << 20;
+
+scoped_tls::scoped_thread_local!(static SHIFT: Shift);
+
+struct Shift {
+    hub: Arc<Hub>,
+    thread: Thread,
+    /// The links that brought this thread's recent jobs, and when.
+    beat: RefCell<Vec<(Arc<Session>, Moment)>>,
+    seat: Cell<Seat>,
+    woken: Arc<Woken>,
+    waker: Waker,
+}
+
+#[derive(Default)]
+struct Woken(AtomicBool);
+
+impl Wake for Woken {
+    fn wake(self: Arc<Self>) {
+        self.wake_by_ref();
+    }
+
+    fn wake_by_ref(self: &Arc<Self>) {
+        // Only a hint. A handler that is not polled again here is polled by the runtime.
+        self.0.store(true, Relaxed);
+    }
+}
+
+pub(super) fn spawn(hub: Arc<Hub>) -> io::Result<Thread> {
+    let work = move || {
+        let (runtime, woken) = (hub.user_runtime.clone(), Arc::<Woken>::default());
+        let _entered = runtime.enter();
+        let (beat, seat, waker) = (
+            RefCell::default(),
+            Cell::new(Seat::None),
+            woken.clone().into(),
+        );
+        let shift = Shift {
+            hub,
+            thread: thread::current(),
+            beat,
+            seat,
+            woken,
+            waker,
+        };
+        SHIFT.set(&shift, || shift.work());
+    };
+    let builder = thread::Builder::new()
+        .name("rpc-handler".to_owned())
+        .stack_size(STACK);
+    Ok(builder.spawn(work)?.thread().clone())
+}
+
+/// Runs a wait of ours. On a handler thread, other handlers can run meanwhile.
+pub(super) fn blocking<T>(wait: impl FnOnce() -> T) -> T {
+    if !SHIFT.is_set() {
+        return wait();
+    }
+    SHIFT.with(|shift| {
+        shift.rest();
+        shift
+            .hub
+            .step_aside(shift.thread.id(), shift.seat.get(), wait)
+    })
+}
+
+/// Blocks on a future of ours, with or without an async runtime around.
+pub(crate) fn block_on<T>(future: impl Future<Output = T>) -> T {
+    // Inside a task whose budget is spent, tokio's primitives would never become ready.
+    blocking(|| pollster::block_on(tokio::task::coop::unconstrained(future)))
+}
+
+impl Shift {
+    fn work(&self) {
+        let (hub, mut now, mut tired) = (&self.hub, Moment::now(), false);
+        loop {
+            let order = hub.next_order(
+                &self.thread,
+                self.seat.replace(Seat::None),
+                std::mem::take(&mut tired),
+                now,
+            );
+            match order {
+                Order::Run {
+                    job,
+                    seat,
+                    lease,
+                    more,
+                } => {
+                    self.seat.set(seat);
+                    self.add_to_beat(&job.responder.served.session, now);
+                    if !lease {
+                        self.rest();
+                    }
+                    let (function, start) = (job.function, now);
+                    if let Some(running) = self.start(job, lease && more, now) {
+                        self.drive(running, lease && more, now);
+                    }
+                    now = Moment::now();
+                    function.took(now.since(start));
+                }
+                Order::Spawn(job) => {
+                    self.start(job, false, now)
+                        .map(|running| hub.user_runtime.spawn(running));
+                }
+                Order::Refuse(job) => {
+                    let limit = hub.settings.max_threads;
+                    let reason = format!(
+                        "{limit} plain handlers are running or waiting (TENSOR_RPC_MAX_THREADS)"
+                    );
+                    job.responder
+                        .fail(CallErrorKind::Overloaded(reason).not_run());
+                }
+                Order::Scout => tired = !self.scout(&mut now),
+                Order::Park if self.park() => now = Moment::now(),
+                Order::Park | Order::Exit => return self.rest(),
+            }
+        }
+    }
+
+    #[inline]
+    fn start(&self, job: Job, batched: bool, now: Moment) -> Option<Running> {
+        let served = &job.responder.served;
+        if served.is_cancelled() || served.deadline() <= now {
+            return None;
+        }
+        self.hub.unless_held(job)?.start(batched)
+    }
+
+    /// Polls an async handler here for as long as it only yields, as it does while it spins for a
+    /// nested call. Once it really waits, it moves to the runtime.
+    #[inline]
+    fn drive(&self, mut running: Running, batched: bool, start: Moment) {
+        let mut cx = Context::from_waker(&self.waker);
+        while running.advance(&mut cx, batched).is_pending() {
+            let yielded = self.woken.0.swap(false, Relaxed);
+            if !yielded
+                || self.hub.handlers.has_work()
+                || Moment::now().since(start) > 2 * spin::LONGEST
+            {
+                self.hub.user_runtime.spawn(running);
+                return;
+            }
+        }
+    }
+
+    #[inline]
+    fn add_to_beat(&self, session: &Arc<Session>, now: Moment) {
+        let mut beat = self.beat.borrow_mut();
+        match beat
+            .iter_mut()
+            .find(|(known, _)| Arc::ptr_eq(known, session))
+        {
+            Some((_, last_job)) => *last_job = now,
+            None => beat.push((session.clone(), now)),
+        }
+    }
+
+    /// Hands this thread's links to the I/O thread.
+    fn rest(&self) {
+        for (session, _) in self.beat.borrow().iter() {
+            self.hub.rest(session);
+        }
+    }
+
+    /// Polls until there is a job, which is true, or spinning no longer pays.
+    #[inline]
+    fn scout(&self, now: &mut Moment) -> bool {
+        let (hub, handlers, mut beat) = (&self.hub, &self.hub.handlers, self.beat.borrow_mut());
+        // Each link costs every look some time, so those that have gone quiet are put to sleep.
+        let latest = beat
+            .iter()
+            .map(|&(_, last_job)| last_job)
+            .max()
+            .unwrap_or_default();
+        for (session, _) in beat.extract_if(.., |(_, last_job)| {
+            latest.since(*last_job) > 5 * spin::LONGEST
+        }) {
+            hub.rest(&session);
+        }
+        let mut spin = handlers.patience.spin(*now);
+        while spin.is_worth_it() {
+            for (session, _) in beat.iter() {
+                if hub.poll(session, *now) == Seen::Bytes {
+                    spin.renew(*now);
+                }
+            }
+            if handlers.has_work() {
+                handlers.patience.paid();
+                return true;
+            }
+            let Some(later) = spin.pause() else { break };
+            *now = later;
+        }
+        handlers.patience.failed();
+        drop(beat);
+        self.rest();
+        *now = Moment::now();
+        false
+    }
+
+    /// Sleeps until summoned, which is true, or until this thread is no longer needed.
+    fn park(&self) -> bool {
+        self.rest();
+        self.beat.borrow_mut().clear();
+        let (me, since) = (self.thread.id(), Moment::now());
+        while !self.hub.is_summoned(me) {
+            if Moment::now().since(since) >= LINGER && self.hub.handlers.retire(me) {
+                return false;
+            }
+            thread::park_timeout(LINGER);
+        }
+        true
+    }
+}

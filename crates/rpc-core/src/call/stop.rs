@@ -1,0 +1,90 @@
+//! Stopping a hub: first its calls and handlers, and then its links and threads.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::context::Served;
+use super::hub::Hub;
+use super::session::Session;
+use crate::id::WorkerId;
+use crate::wire::{Frame, Kind};
+
+/// How long peers have to hang up after a goodbye. Closing first could lose it on the way.
+const FAREWELL: Duration = Duration::from_secs(1);
+
+impl Hub {
+    #[inline]
+    pub(crate) fn is_stopped(&self) -> bool {
+        self.stopped.get().is_some()
+    }
+
+    /// Fails this worker's calls, cancels its handlers and tells its peers. It does not wait.
+    ///
+    /// `verdict` is the workers that the group lost, if the group is done.
+    pub(crate) fn stop(self: &Arc<Self>, verdict: Option<&[WorkerId]>) {
+        if self.is_inherited() {
+            return;
+        }
+        self.stopped.get_or_init(|| {
+            for peer in &self.peers {
+                peer.state.lock().stopped = true;
+                self.refuse_calls(peer);
+            }
+            // Before any handler is cancelled, so that callers learn the true reason.
+            self.sessions()
+                .for_each(|session| session.signal(Frame::control(Kind::Goodbye, 0, &verdict)));
+        });
+        for session in self.sessions() {
+            self.cancel_served(&session, |_| true);
+            self.rest(&session);
+        }
+        self.handlers.close();
+        self.changed.notify_waiters();
+    }
+
+    /// Ends the links and the I/O thread of a hub that has stopped.
+    pub(crate) async fn close(self: &Arc<Self>) {
+        let hung_up = self.until(|| self.sessions().next().is_none());
+        if tokio::time::timeout(FAREWELL, hung_up).await.is_err() {
+            tracing::debug!("some peers did not hang up");
+        }
+        self.hang_up();
+    }
+
+    /// As [`Self::close`], without waiting for the peers.
+    pub(crate) fn hang_up(self: &Arc<Self>) {
+        self.sessions()
+            .for_each(|session| self.end_session(&session, "this agent has shut down"));
+        self.watch.end();
+    }
+
+    /// Waits for a condition on the hub's links, its peers' standing or its being stopped.
+    pub(crate) async fn until(&self, condition: impl Fn() -> bool) {
+        loop {
+            let changed = self.changed.notified();
+            if condition() {
+                return;
+            }
+            changed.await;
+        }
+    }
+
+    /// Cancels those of the session's incoming calls that `which` picks.
+    pub(super) fn cancel_served(
+        self: &Arc<Self>,
+        session: &Session,
+        which: impl Fn(&Served) -> bool,
+    ) {
+        let mut inbox = session.inbox.lock();
+        let picked: Vec<_> = inbox
+            .calls
+            .values()
+            .filter(|served| which(served))
+            .cloned()
+            .collect();
+        let held = std::mem::take(&mut inbox.held);
+        drop(inbox);
+        picked.iter().for_each(|served| served.cancel());
+        held.into_iter().for_each(|job| self.submit(job));
+    }
+}

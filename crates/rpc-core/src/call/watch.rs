@@ -1,0 +1,265 @@
+//! The agent's I/O thread. It reads the links that nobody else is reading, and keeps the time: leases,
+//! deadlines and heartbeats. It runs no user code, so a busy worker still shows that it is alive.
+
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::time::Duration;
+
+use super::hub::{Hub, Peer};
+use super::lease::TICK;
+use super::serve::Job;
+use super::session::{Seen, Session};
+use crate::clock::Moment;
+use crate::error::CallErrorKind;
+use crate::id::WorkerId;
+use crate::link::{Bell, BellListener, Handoff, Tower};
+use crate::memory::{self, pool::Keeper};
+use crate::peer::{Pulse, Silence, Standing};
+use crate::wire::{Frame, Kind};
+
+/// Deadlines are found by a scan, so that a call costs no timer. Scans are this far apart for each
+/// call in flight, which keeps their share of a core small.
+const SCAN_PAUSE_PER_CALL: Duration = Duration::from_nanos(500);
+/// How many held calls of one peer are let go in a tick.
+const RELEASE: usize = 256;
+
+/// How other threads get the I/O thread's attention.
+pub(super) struct Watch {
+    tower: Arc<Tower>,
+    pulse: Pulse,
+    /// No call's deadline is earlier.
+    alarm: AtomicU64,
+    /// Whether any session may be holding calls back.
+    holding: AtomicBool,
+    ended: AtomicBool,
+}
+
+impl Watch {
+    pub(super) fn new(tower: Arc<Tower>, pulse: Pulse) -> Self {
+        let (holding, ended) = Default::default();
+        Self {
+            tower,
+            pulse,
+            alarm: AtomicU64::new(Moment::NEVER.0),
+            holding,
+            ended,
+        }
+    }
+
+    pub(super) fn bell(&self, worker: WorkerId) -> Bell {
+        self.tower.bell(worker.index())
+    }
+
+    /// Call it after recording a call with this deadline.
+    #[inline]
+    pub(super) fn wake_by(&self, deadline: Moment, now: Moment) {
+        if deadline.0 < self.alarm.load(SeqCst) {
+            self.alarm.fetch_min(deadline.0, SeqCst);
+            // A later deadline is noticed at the next heartbeat.
+            if deadline.since(now) < 2 * self.pulse.period {
+                self.tower.wake();
+            }
+        }
+    }
+
+    pub(super) fn end(&self) {
+        self.ended.store(true, SeqCst);
+        self.tower.wake();
+    }
+}
+
+impl Hub {
+    pub(super) fn start_watch(self: &Arc<Self>, bells: BellListener) -> io::Result<()> {
+        let hub = self.clone();
+        std::thread::Builder::new()
+            .name("rpc-io".to_owned())
+            .spawn(move || hub.keep_watch(bells))
+            .map(drop)
+    }
+
+    fn keep_watch(self: &Arc<Self>, mut bells: BellListener) {
+        let (watch, keeper) = (&self.watch, Keeper::new());
+        let mut silences: Vec<_> = self.peers.iter().map(|_| Silence::default()).collect();
+        let mut now = Moment::now();
+        let (mut next_tick, mut next_beat, mut next_scan) =
+            (Moment::NEVER, now + watch.pulse.period, now);
+        while !watch.ended.load(SeqCst) {
+            let ticking = self.leases.are_open() || watch.holding.load(SeqCst);
+            next_tick = if ticking {
+                next_tick.min(now + TICK)
+            } else {
+                Moment::NEVER
+            };
+            let alarm = || Moment(watch.alarm.load(SeqCst)).max(next_scan);
+            for number in bells.wait(alarm().min(next_tick).min(next_beat).since(Moment::now())) {
+                if let Some(session) = self.peers[number].session() {
+                    self.read(&session, Moment::now(), Handoff::answer);
+                }
+            }
+            now = Moment::now();
+            if now >= alarm() {
+                next_scan = now + SCAN_PAUSE_PER_CALL * self.expire_calls(now);
+            }
+            if now >= next_tick {
+                self.check_leases();
+                self.release_held();
+                next_tick = Moment::NEVER;
+            }
+            if now >= next_beat {
+                self.peers
+                    .iter()
+                    .zip(&mut silences)
+                    .for_each(|(peer, silence)| self.beat(peer, silence, now));
+                self.handlers.shrink();
+                memory::age(&keeper, now);
+                next_beat = Moment::now() + watch.pulse.period;
+            }
+        }
+    }
+
+    /// Ends the calls, made and served, that are past their deadline. Says how many it looked at.
+    fn expire_calls(self: &Arc<Self>, now: Moment) -> u32 {
+        // First, so that a call which this scan misses sets the alarm itself.
+        self.watch.alarm.store(Moment::NEVER.0, SeqCst);
+        let (mut next, mut count) = (Moment::NEVER, 0);
+        for peer in &self.peers {
+            let state = peer.state.lock();
+            let ((overdue, earliest), session) = (state.outbox.overdue(now), state.session.clone());
+            (next, count) = (next.min(earliest), count + state.outbox.len());
+            drop(state);
+            overdue
+                .into_iter()
+                .for_each(|id| self.abandon(peer, id, CallErrorKind::TimedOut));
+            // The caller cancels these too, unless it is frozen or cut off.
+            for served in session.iter().flat_map(|session| {
+                session
+                    .inbox
+                    .lock()
+                    .calls
+                    .values()
+                    .cloned()
+                    .collect::<Vec<_>>()
+            }) {
+                count += 1;
+                match served.deadline() {
+                    deadline if deadline <= now => served.cancel(),
+                    deadline => next = next.min(deadline),
+                }
+            }
+        }
+        self.watch.alarm.fetch_min(next.0, SeqCst);
+        u32::try_from(count).unwrap_or(u32::MAX)
+    }
+
+    /// Picks up what the holders of leases have left lying for a whole tick.
+    fn check_leases(self: &Arc<Self>) {
+        if !self.leases.are_open() {
+            return;
+        }
+        let (mut used, mut lost) = (false, false);
+        for session in self.sessions() {
+            session.flush();
+            match session.polled.swap(false, Relaxed) {
+                true => used = true,
+                false => lost |= self.rest(&session) == Seen::Frames,
+            }
+        }
+        lost |= self.recall_scout(false);
+        if lost || !used {
+            self.leases.close(lost);
+            self.sessions().for_each(|session| self.reclaim(&session));
+            self.recall_scout(true);
+        }
+    }
+
+    /// As `rest`, but it takes the reader's role in any case. So a poller either is seen here, or
+    /// sees afterwards that leases are closed.
+    fn reclaim(self: &Arc<Self>, session: &Arc<Session>) {
+        session.flush();
+        self.read(session, Moment::now(), Handoff::rest);
+    }
+
+    /// Gives the job back, unless it must wait for earlier replies to its caller to leave.
+    #[inline]
+    pub(super) fn unless_held(&self, job: Job) -> Option<Job> {
+        if !self.is_congested(&job.responder.served.session) {
+            return Some(job);
+        }
+        let session = job.responder.served.session.clone();
+        let mut inbox = session.inbox.lock();
+        // Under the lock, since whoever ends the session lets the held jobs go afterwards.
+        if session.has_ended() {
+            return Some(job);
+        }
+        inbox.held.push_back(job);
+        drop(inbox);
+        if !self.watch.holding.swap(true, SeqCst) {
+            self.watch.tower.wake();
+        }
+        None
+    }
+
+    #[inline]
+    fn is_congested(&self, session: &Session) -> bool {
+        session.link.backlog().excess() > self.settings.call_window
+    }
+
+    fn release_held(self: &Arc<Self>) {
+        if !self.watch.holding.swap(false, SeqCst) {
+            return;
+        }
+        for session in self.sessions() {
+            let most = if self.is_congested(&session) {
+                0
+            } else {
+                RELEASE
+            };
+            let mut inbox = session.inbox.lock();
+            let count = inbox.held.len().min(most);
+            let released: Vec<_> = inbox.held.drain(..count).collect();
+            self.watch.holding.fetch_or(!inbox.held.is_empty(), SeqCst);
+            drop(inbox);
+            released.into_iter().for_each(|job| self.submit(job));
+        }
+    }
+
+    /// Checks on one peer, shows it that we are alive, and tidies what is kept for it.
+    fn beat(self: &Arc<Self>, peer: &Arc<Peer>, silence: &mut Silence, now: Moment) {
+        let mut state = peer.state.lock();
+        state.outbox.shrink();
+        let (session, dialling) = (state.session.clone(), state.dialling);
+        drop(state);
+        if let Some(session) = &session {
+            session.link.age(now);
+            let mut inbox = session.inbox.lock();
+            if inbox.calls.is_empty() {
+                *inbox = Default::default();
+            }
+        }
+        if peer.info.id() == self.own_id {
+            return;
+        }
+        let heard = session
+            .as_ref()
+            .map_or(!dialling, |session| session.heard.swap(false, Relaxed));
+        if silence.check(heard, self.watch.pulse) {
+            let limit = self.settings.heartbeat_timeout;
+            let reason = match session {
+                Some(_) => format!("it gave no sign of life within {limit:?}"),
+                None => format!(
+                    "it could not be reached within {limit:?} ({})",
+                    peer.state.lock().trouble
+                ),
+            };
+            self.part_with(peer, Standing::Dead(reason));
+        } else if let Some(session) = session {
+            // The peer may beat more slowly than this worker's limit allows, and is then asked.
+            session.signal(Frame::signal(
+                if heard { Kind::Heartbeat } else { Kind::Ping },
+                0,
+            ));
+        }
+    }
+}

@@ -1,0 +1,138 @@
+//! The bytes behind a tensor: shared by its clones and views, and never written while shared.
+
+use std::any::Any;
+use std::fmt;
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use super::Device;
+use crate::memory::Buffer;
+
+/// Memory on a device other than the CPU, as its plug-in represents it.
+pub trait DeviceMemory: Any + Send + Sync {
+    /// The device that holds it.
+    fn device(&self) -> Device;
+
+    /// Its size in bytes.
+    fn size(&self) -> usize;
+}
+
+/// Bytes on some device. Cloning shares them.
+#[derive(Clone)]
+pub struct Storage(Arc<Memory>);
+
+enum Memory {
+    Host(Buffer),
+    Device(Box<dyn DeviceMemory>),
+}
+
+impl Storage {
+    /// Wraps host memory that something else owns, such as a mapped file, with no copy.
+    ///
+    /// Writing to a tensor over it makes a copy first. `owner` is dropped with the last handle, which
+    /// may be on one of the agent's threads.
+    pub fn from_owner(owner: impl AsRef<[u8]> + Send + Sync + 'static) -> Self {
+        Self::host(Buffer::from_owner(owner))
+    }
+
+    /// Wraps host memory that its owner may go on changing, such as another library's tensor.
+    ///
+    /// A call sends the bytes as they are when it is made, and keeps no handle to them afterwards.
+    ///
+    /// # Safety
+    /// `start` must point to `len` initialised bytes for as long as `owner` lives. They must not change
+    /// while a slice of them is borrowed, or while a method of this crate is reading them.
+    #[allow(unsafe_code)]
+    pub unsafe fn from_raw_parts(
+        start: NonNull<u8>,
+        len: usize,
+        owner: impl Send + Sync + 'static,
+    ) -> Self {
+        // SAFETY: the caller's promise is the same.
+        Self::host(unsafe { Buffer::from_raw_parts(start, len, owner) })
+    }
+
+    /// Wraps a plug-in's memory.
+    pub fn from_device(memory: impl DeviceMemory) -> Self {
+        Self(Arc::new(Memory::Device(Box::new(memory))))
+    }
+
+    /// The plug-in's memory, if it is of type `M`.
+    pub fn device_memory<M: DeviceMemory>(&self) -> Option<&M> {
+        match &*self.0 {
+            Memory::Host(_) => None,
+            Memory::Device(memory) => (&**memory as &dyn Any).downcast_ref(),
+        }
+    }
+
+    /// The device that holds the bytes.
+    #[inline]
+    pub fn device(&self) -> Device {
+        match &*self.0 {
+            Memory::Host(_) => Device::CPU,
+            Memory::Device(memory) => memory.device(),
+        }
+    }
+
+    /// The size in bytes.
+    #[inline]
+    pub fn len(&self) -> usize {
+        match &*self.0 {
+            Memory::Host(buffer) => buffer.len(),
+            Memory::Device(memory) => memory.size(),
+        }
+    }
+
+    /// Whether there are no bytes.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// The bytes, if they are in host memory.
+    #[inline]
+    pub fn as_bytes(&self) -> Option<&[u8]> {
+        self.buffer().map(Buffer::as_slice)
+    }
+
+    #[inline]
+    pub(crate) fn host(buffer: Buffer) -> Self {
+        Self(Arc::new(Memory::Host(buffer)))
+    }
+
+    #[inline]
+    pub(crate) fn buffer(&self) -> Option<&Buffer> {
+        match &*self.0 {
+            Memory::Host(buffer) => Some(buffer),
+            Memory::Device(_) => None,
+        }
+    }
+
+    /// The buffer, if this is the only handle to it and it is ours to write.
+    #[inline]
+    pub(crate) fn buffer_mut(&mut self) -> Option<&mut Buffer> {
+        match Arc::get_mut(&mut self.0)? {
+            Memory::Host(buffer) if buffer.is_writable() => Some(buffer),
+            _ => None,
+        }
+    }
+
+    /// The buffer, if this is the only handle to it.
+    #[cfg(memfd)]
+    pub(crate) fn into_buffer(self) -> Option<Buffer> {
+        match Arc::into_inner(self.0)? {
+            Memory::Host(buffer) => Some(buffer),
+            Memory::Device(_) => None,
+        }
+    }
+
+    /// The same for all handles to one storage, and different from that of any other live one.
+    pub(crate) fn identity(&self) -> usize {
+        Arc::as_ptr(&self.0).addr()
+    }
+}
+
+impl fmt::Debug for Storage {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Storage({} bytes, {})", self.len(), self.device())
+    }
+}

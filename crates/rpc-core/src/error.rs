@@ -1,0 +1,244 @@
+//! The typed errors of joining, calling and shutting down.
+
+use std::{fmt, io};
+
+use rpc_store::{RosterError, SecretError, StoreError};
+use thiserror::Error;
+
+use crate::id::WorkerInfo;
+
+/// Why a worker could not join its group.
+#[derive(Debug, Error)]
+#[non_exhaustive]
+pub enum JoinError {
+    /// A setting is missing, malformed or out of range.
+    #[error("{name} {problem}")]
+    Setting {
+        /// The setting's environment variable.
+        name: &'static str,
+        /// What is wrong with it.
+        problem: String,
+    },
+    /// The group's secret could not be loaded.
+    #[error(transparent)]
+    Secret(#[from] SecretError),
+    /// The store could not be reached or hosted.
+    #[error(transparent)]
+    Store(#[from] StoreError),
+    /// The workers disagree, or some never came.
+    #[error(transparent)]
+    Roster(#[from] RosterError),
+    /// Two functions of this program travel under one name.
+    #[error(
+        "two functions are named {name:?}, in {} and {}: give one #[function(name = \"...\")]",
+        modules[0], modules[1]
+    )]
+    DuplicateFunction {
+        /// The shared name.
+        name: &'static str,
+        /// The modules that define the two.
+        modules: [&'static str; 2],
+    },
+    /// The worker could not listen for its peers.
+    #[error("cannot listen on {address}: {cause}")]
+    Listen {
+        /// What it tried to bind.
+        address: String,
+        /// What the system answered.
+        cause: io::Error,
+    },
+    /// The system refused a thread or a descriptor.
+    #[error("cannot start the agent: {0}")]
+    System(io::Error),
+}
+
+/// Why a call ended without a result.
+#[derive(Clone, Debug, PartialEq, Eq, Error, serde::Serialize, serde::Deserialize)]
+#[non_exhaustive]
+pub enum CallErrorKind {
+    /// No member of the group has that name or id.
+    #[error("the group has no such worker")]
+    UnknownWorker,
+    /// The callee's program has no function of that name.
+    #[error("that worker has no such function")]
+    UnknownFunction,
+    /// The arguments are not of the types that the callee's function takes.
+    #[error("the arguments do not fit the function: {0}")]
+    BadArguments(String),
+    /// The result is not of the type that the caller expects.
+    #[error("the result is not of the expected type: {0}")]
+    BadReply(String),
+    /// The arguments or the result cannot be sent.
+    #[error("a value cannot be sent: {0}")]
+    Encode(String),
+    /// The arguments or the result are larger than one of the two workers allows.
+    #[error(
+        "a message of {size} bytes is over the limit of {limit}; raise max_message_size \
+         (TENSOR_RPC_MAX_MESSAGE_SIZE) on both workers"
+    )]
+    TooLarge {
+        /// The message's size in bytes.
+        size: usize,
+        /// The smaller of the two workers' limits.
+        limit: usize,
+    },
+    /// The handler returned an error. This is its text, with its causes.
+    #[error("the handler failed: {0}")]
+    Failed(String),
+    /// The handler panicked with this message.
+    #[error("the handler panicked: {0}")]
+    Panicked(String),
+    /// The deadline passed.
+    #[error("it timed out")]
+    TimedOut,
+    /// The handler was dropped before it finished, as when its runtime stops.
+    #[error("it was cancelled")]
+    Cancelled,
+    /// A limit on queued bytes or on threads was reached.
+    #[error("overloaded: {0}")]
+    Overloaded(String),
+    /// Calls are nested deeper than any sound program nests them.
+    #[error("calls are nested more than {limit} deep")]
+    TooDeep {
+        /// The deepest nesting allowed.
+        limit: usize,
+    },
+    /// The link broke under the call. The peer may be alive, and later calls dial it again.
+    #[error("the link broke: {0}")]
+    LinkBroken(String),
+    /// The peer was killed, or stayed silent past the heartbeat limit. This is final.
+    #[error("that worker is dead: {0}")]
+    PeerDead(String),
+    /// The peer has shut down. This is final.
+    #[error("that worker has shut down")]
+    PeerLeft,
+    /// No link to the peer could be opened. A later call tries again.
+    #[error("no link could be opened: {0}")]
+    Unreachable(String),
+    /// The caller's own agent has shut down.
+    #[error("this agent has shut down")]
+    ShutDown,
+    /// The agent belongs to the parent of this process.
+    #[error("this agent belongs to the parent process; a forked child must join on its own")]
+    Forked,
+    /// One of the two workers had no memory for the message.
+    #[error("out of memory: {0}")]
+    OutOfMemory(String),
+}
+
+impl CallErrorKind {
+    pub(crate) fn not_run(self) -> Failure {
+        self.ran(false)
+    }
+
+    pub(crate) fn ran(self, may_have_run: bool) -> Failure {
+        let kind = self;
+        Failure { kind, may_have_run }
+    }
+}
+
+/// A [`CallError`] that does not yet name its peer and function.
+#[doc(hidden)]
+#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+pub struct Failure {
+    pub(crate) kind: CallErrorKind,
+    pub(crate) may_have_run: bool,
+}
+
+impl Failure {
+    pub(crate) fn of_call(self, peer: impl fmt::Display, function: &str) -> CallError {
+        CallError(Box::new(CallErrorData {
+            peer: peer.to_string(),
+            function: function.to_owned(),
+            failure: self,
+        }))
+    }
+}
+
+/// A call that ended without a result: whom it went to, why it failed, and whether it may have run.
+#[derive(Clone, PartialEq, Eq)]
+pub struct CallError(Box<CallErrorData>);
+
+#[derive(Clone, PartialEq, Eq)]
+struct CallErrorData {
+    peer: String,
+    function: String,
+    failure: Failure,
+}
+
+impl CallError {
+    /// Why the call failed.
+    pub fn kind(&self) -> &CallErrorKind {
+        &self.0.failure.kind
+    }
+
+    /// The callee's name or, if the group has no such worker, what was asked for.
+    pub fn peer(&self) -> &str {
+        &self.0.peer
+    }
+
+    /// The function's name. It is empty if the error came from waiting for a link.
+    pub fn function(&self) -> &str {
+        &self.0.function
+    }
+
+    /// False only if the function certainly did not start, so that calling again is safe.
+    pub fn may_have_run(&self) -> bool {
+        self.0.failure.may_have_run
+    }
+}
+
+impl fmt::Display for CallError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (peer, function, kind) = (self.peer(), self.function(), self.kind());
+        if function.is_empty() {
+            return write!(f, "cannot call {peer:?}: {kind}");
+        }
+        let ran = match self.may_have_run() {
+            true => "may have run",
+            false => "did not run",
+        };
+        write!(
+            f,
+            "call to {function:?} on {peer:?} failed, and {ran}: {kind}"
+        )
+    }
+}
+
+impl fmt::Debug for CallError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("CallError")
+            .field("peer", &self.peer())
+            .field("function", &self.function())
+            .field("kind", self.kind())
+            .field("may_have_run", &self.may_have_run())
+            .finish()
+    }
+}
+
+impl std::error::Error for CallError {}
+
+/// Why a graceful shutdown was not clean. The agent is stopped all the same.
+#[derive(Clone, Debug, PartialEq, Eq, Error)]
+#[non_exhaustive]
+pub enum ShutdownError {
+    /// Some workers died, or left without waiting for the group.
+    #[error("the group shut down without {}", list(workers))]
+    Lost {
+        /// Those workers, by id.
+        workers: Vec<WorkerInfo>,
+    },
+    /// This agent was stopped before its group was done, or belongs to a parent process.
+    #[error("this agent was stopped before its group was done")]
+    Stopped,
+}
+
+fn list(workers: &[WorkerInfo]) -> String {
+    let names: Vec<_> = workers.iter().map(WorkerInfo::to_string).collect();
+    names.join(", ")
+}
+
+/// A handler asked for state that its agent was not given.
+#[derive(Clone, Debug, PartialEq, Eq, Error)]
+#[error("this agent has no state of type {0}: pass one to AgentBuilder::state")]
+pub struct MissingState(pub(crate) &'static str);

@@ -1,0 +1,79 @@
+//! Named workers call each other's functions, with tensors as arguments, on one host or many.
+//!
+//! Mark a function with [`#[function]`](function), join a group as an [`Agent`], and call:
+//!
+//! ```
+//! use rpc_core::{Agent, Tensor, function};
+//! # use rpc_core::store::{MemoryStore, Secret};
+//!
+//! #[function]
+//! async fn total(x: Tensor) -> anyhow::Result<f32> {
+//!     Ok(x.as_slice::<f32>()?.iter().sum())
+//! }
+//!
+//! # #[tokio::main] async fn main() -> anyhow::Result<()> {
+//! # let (store, secret) = (std::sync::Arc::new(MemoryStore::new()), Secret::new("example")?);
+//! # let builder = |name| Agent::builder(name).world_size(2).store(store.clone()).secret(secret.clone());
+//! let (trainer, server) = tokio::try_join!(builder("trainer").join(), builder("server").join())?;
+//! let x = Tensor::from_vec(vec![1.0f32, 2.0], &[2])?;
+//! assert_eq!(trainer.call("server", total(x)).await?, 3.0);
+//! tokio::try_join!(trainer.shutdown(), server.shutdown())?;
+//! # Ok(()) }
+//! ```
+
+// Each module uses only those above it.
+mod clock;
+mod id;
+
+mod error;
+mod settings;
+
+mod memory;
+
+pub mod device;
+
+mod tensor;
+
+mod wire;
+
+mod link;
+
+mod peer;
+
+mod call;
+
+mod agent;
+
+pub use agent::{Agent, AgentBuilder};
+pub use call::{Call, CallContext, LinkStatus, Reply};
+pub use device::{Device, Storage};
+pub use error::{CallError, CallErrorKind, JoinError, MissingState, ShutdownError};
+pub use float8::{F8E4M3, F8E5M2};
+pub use half::{bf16, f16};
+pub use id::{ToWorker, Transport, Transports, WorkerId, WorkerInfo, WorkerKey};
+pub use num_complex::Complex;
+pub use rpc_macros::function;
+pub use rpc_store as store;
+pub use tensor::{DType, Element, Tensor, TensorError};
+
+/// What the macros expand to.
+#[doc(hidden)]
+pub mod __private {
+    pub use inventory;
+
+    pub use crate::call::{Function, arguments, finish, finish_result};
+    pub use crate::error::Failure;
+    pub use crate::wire::Message;
+}
+
+/// Property tests draw the same cases on every run.
+#[cfg(test)]
+fn seeded(cases: u32) -> proptest::test_runner::Config {
+    let rng_seed = proptest::test_runner::RngSeed::Fixed(0x7e50);
+    proptest::test_runner::Config {
+        cases,
+        rng_seed,
+        failure_persistence: None,
+        ..Default::default()
+    }
+}

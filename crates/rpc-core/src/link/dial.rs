@@ -1,0 +1,270 @@
+//! The dialling side of a new link: it tries each transport, best first, by really using it.
+
+use std::io;
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use rpc_store::{HandshakeError, net};
+use tokio::sync::{Mutex, MutexGuard, oneshot};
+
+use super::endpoint::{self, Endpoint};
+use super::handshake::{self, Answer, Offer, Verdict};
+use super::lanes::{Lane, Setup, Stream};
+use super::visitor::{Connection, Visitor};
+use super::{Ends, local, tcp};
+use crate::id::{Transport, WorkerId};
+
+/// The better transports that were not used, each with its reason.
+pub(crate) type Fallbacks = Vec<(Transport, String)>;
+
+#[derive(Debug)]
+pub(crate) enum DialError {
+    /// The peer's own dial is the one that counts.
+    Crossed,
+    /// The peer has declared this worker dead.
+    Shunned,
+    /// Nothing listens where the peer did.
+    Absent(String),
+    /// It may work the next time.
+    Interrupted(String),
+    /// It will not work until something is mended.
+    Unusable(String),
+}
+
+impl From<io::Error> for DialError {
+    fn from(error: io::Error) -> Self {
+        use io::ErrorKind::*;
+        match (error.kind(), error.raw_os_error()) {
+            (ConnectionRefused, _) => Self::Absent(error.to_string()),
+            (_, Some(libc::EMFILE | libc::ENFILE)) => {
+                Self::Unusable(format!("{error}; raise `ulimit -n`"))
+            }
+            (
+                UnexpectedEof | BrokenPipe | ConnectionReset | ConnectionAborted | NotConnected,
+                _,
+            )
+            | (TimedOut | WouldBlock | HostUnreachable | NetworkUnreachable | NetworkDown, _) => {
+                Self::Interrupted(error.to_string())
+            }
+            _ => Self::Unusable(error.to_string()),
+        }
+    }
+}
+
+impl From<HandshakeError> for DialError {
+    fn from(error: HandshakeError) -> Self {
+        match error {
+            HandshakeError::HungUp(error) => error.into(),
+            error => Self::Unusable(format!(
+                "what listens there is not this group's worker: {error}"
+            )),
+        }
+    }
+}
+
+fn accepted(verdict: Verdict, reason: &str) -> Result<(), DialError> {
+    match verdict {
+        Verdict::Accepted => Ok(()),
+        Verdict::Crossed => Err(DialError::Crossed),
+        Verdict::Shunned => Err(DialError::Shunned),
+        Verdict::Failed => Err(DialError::Unusable(format!(
+            "the peer cannot use it: {reason}"
+        ))),
+    }
+}
+
+async fn read_answer(stream: &mut impl Stream) -> Result<(), DialError> {
+    let answer: Answer = handshake::read(stream).await?;
+    accepted(answer.verdict(), &answer.reason)
+}
+
+/// One attempt to open a link.
+struct Dial<'a> {
+    endpoint: &'a Arc<Endpoint>,
+    peer: WorkerId,
+    offer: Offer,
+    turn: &'a Mutex<()>,
+}
+
+/// A new link, with the turn under which it must be put to use.
+type Opened<'a> = (Ends, MutexGuard<'a, ()>);
+
+impl Endpoint {
+    /// Opens a link to `peer`. `turn` is held from the offer on, and not while merely connecting, so
+    /// that a dial which gets nowhere does not keep the peer's own dial out.
+    pub(crate) async fn dial<'a>(
+        self: &'a Arc<Self>,
+        peer: WorkerId,
+        offer: Offer,
+        turn: &'a Mutex<()>,
+    ) -> Result<(Opened<'a>, Fallbacks), DialError> {
+        let dial = Dial {
+            endpoint: self,
+            peer,
+            offer,
+            turn,
+        };
+        let (mut fallbacks, mut interrupted, mut absent) = (Fallbacks::new(), false, false);
+        for transport in Transport::ALL
+            .into_iter()
+            .filter(|&it| self.settings.transports.contains(it))
+        {
+            let (place, outcome) = match transport {
+                Transport::Local => (String::new(), dial.local().await),
+                Transport::SharedMemory => (String::new(), dial.shared_memory().await),
+                Transport::Tcp => {
+                    let address = self.contact(peer).tcp.as_deref();
+                    (
+                        address.map(|it| format!("{it}: ")).unwrap_or_default(),
+                        dial.tcp(address).await,
+                    )
+                }
+            };
+            let error = match outcome {
+                Ok(Some(opened)) => return Ok((opened, fallbacks)),
+                Ok(None) if transport == Transport::Local => continue,
+                Ok(None) => {
+                    fallbacks.push((transport, "the two workers do not both offer it".to_owned()));
+                    continue;
+                }
+                Err(error) => error,
+            };
+            absent = matches!(error, DialError::Absent(_));
+            interrupted |= matches!(error, DialError::Interrupted(_));
+            match error {
+                DialError::Crossed | DialError::Shunned => return Err(error),
+                DialError::Absent(reason)
+                | DialError::Interrupted(reason)
+                | DialError::Unusable(reason) => {
+                    fallbacks.push((transport, place + &reason));
+                }
+            }
+        }
+        let reasons: Vec<_> = fallbacks
+            .iter()
+            .map(|(transport, reason)| format!("{transport}: {reason}"))
+            .collect();
+        Err(match reasons.join("; ") {
+            none if none.is_empty() => {
+                DialError::Unusable("local links reach only this process".to_owned())
+            }
+            reasons if interrupted => DialError::Interrupted(reasons),
+            reasons if absent => DialError::Absent(reasons),
+            reasons => DialError::Unusable(reasons),
+        })
+    }
+}
+
+impl<'a> Dial<'a> {
+    fn incarnation(&self) -> [u8; 16] {
+        self.endpoint.credentials.roster.members[self.peer.index()].incarnation
+    }
+
+    async fn local(&self) -> Result<Option<Opened<'a>>, DialError> {
+        let Some(door) = endpoint::find_local(self.incarnation()) else {
+            return Ok(None);
+        };
+        let turn = self.turn.lock().await;
+        let ((ours, theirs), (answer, verdict)) = (local::pair(), oneshot::channel());
+        let peer = WorkerId(self.endpoint.credentials.roster.own_id);
+        // If the door is shut the visitor is dropped, and with it the answer.
+        let _ = door.send(Visitor {
+            peer,
+            offer: self.offer,
+            connection: Connection::Local(theirs, answer),
+        });
+        accepted(
+            verdict
+                .await
+                .map_err(|_| DialError::Absent("its agent has stopped".to_owned()))?,
+            "",
+        )?;
+        Ok(Some((ours, turn)))
+    }
+
+    #[cfg(memfd)]
+    async fn shared_memory(&self) -> Result<Option<Opened<'a>>, DialError> {
+        use super::shm::{self, unix};
+
+        let (contact, incarnation) = (self.endpoint.contact(self.peer), self.incarnation());
+        if !contact.shared_memory {
+            return Ok(None);
+        }
+        let connect = move || std::future::ready(unix::connect(incarnation));
+        let mut stream = connect().await.map_err(|error| match error.into() {
+            DialError::Absent(_) => DialError::Absent("it is not running on this host".to_owned()),
+            error => error,
+        })?;
+        let half = self
+            .endpoint
+            .settings
+            .shared_memory_size
+            .min(contact.shared_memory_size as usize);
+        let segment = shm::create_segment(half)?;
+        let turn = self.make_offer(&mut stream).await?;
+        unix::send_file(&stream, segment.file()).await?;
+        read_answer(&mut stream).await?;
+        let side = crate::memory::Side::Creator;
+        Ok(Some((
+            shm::open(stream, segment, side, self.setup(connect))?,
+            turn,
+        )))
+    }
+
+    #[cfg(not(memfd))]
+    async fn shared_memory(&self) -> Result<Option<Opened<'a>>, DialError> {
+        Ok(None)
+    }
+
+    async fn tcp(&self, address: Option<&str>) -> Result<Option<Opened<'a>>, DialError> {
+        let Some(address) = address else {
+            return Ok(None);
+        };
+        let address: SocketAddr = address.parse().map_err(io::Error::other)?;
+        let connect = move || net::connect(address);
+        let mut stream = connect().await?;
+        let turn = self.make_offer(&mut stream).await?;
+        read_answer(&mut stream).await?;
+        Ok(Some((tcp::open(stream, self.setup(connect))?, turn)))
+    }
+
+    async fn make_offer(&self, stream: &mut impl Stream) -> Result<MutexGuard<'a, ()>, DialError> {
+        self.endpoint
+            .credentials
+            .as_dialler(stream, self.peer)
+            .await?;
+        let turn = self.turn.lock().await;
+        handshake::write(stream, &self.offer).await?;
+        Ok(turn)
+    }
+
+    /// For a link whose lanes go where `connect` does.
+    fn setup<S, F>(&self, connect: impl Fn() -> F + Copy + Send + 'static) -> Setup
+    where
+        S: Stream + 'static,
+        F: Future<Output = io::Result<S>> + Send,
+    {
+        let mut setup = self.endpoint.setup();
+        for _ in 0..self.endpoint.settings.bulk_lanes {
+            let (endpoint, peer, offer) = (
+                self.endpoint.clone(),
+                self.peer,
+                Offer {
+                    lane: true,
+                    ..self.offer
+                },
+            );
+            setup.dials.push(Box::pin(async move {
+                let mut stream = connect().await?;
+                endpoint
+                    .credentials
+                    .as_dialler(&mut stream, peer)
+                    .await
+                    .map_err(io::Error::other)?;
+                handshake::write(&mut stream, &offer).await?;
+                Ok(Box::new(stream) as Lane)
+            }));
+        }
+        setup
+    }
+}

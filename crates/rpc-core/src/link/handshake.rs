@@ -1,0 +1,139 @@
+//! What two workers say on a new connection before it becomes a link or a lane.
+//!
+//! First each proves the secret, with messages of fixed size. Only then is anything decoded: the
+//! dialler's [`Offer`], and the [`Answer`] to it.
+
+use std::io;
+
+use rpc_store::{Challenge, HandshakeError, Roster, Secret};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+
+use super::lanes::Stream;
+use crate::id::WorkerId;
+
+/// It changes with the format of anything that follows.
+const BANNER: &[u8] = b"tensor-rpc link 1\r\n\r\n";
+const MAX_MESSAGE: usize = 4096;
+
+/// Proves who this worker is, and checks who another is.
+pub(super) struct Credentials {
+    pub(super) secret: Secret,
+    pub(super) roster: Roster,
+}
+
+impl Credentials {
+    /// With the nonces and roles, this is what a proof covers. So it holds for this run alone.
+    fn context(&self, dialler: u32, acceptor: u32) -> Option<[&[u8]; 5]> {
+        let members = &self.roster.members;
+        let (a, b) = (
+            members.get(dialler as usize)?,
+            members.get(acceptor as usize)?,
+        );
+        Some([
+            &self.roster.run,
+            a.name.as_bytes(),
+            &a.incarnation,
+            b.name.as_bytes(),
+            &b.incarnation,
+        ])
+    }
+
+    pub(super) async fn as_dialler(
+        &self,
+        stream: &mut impl Stream,
+        peer: WorkerId,
+    ) -> Result<(), HandshakeError> {
+        let challenge = Challenge::exchange(stream, BANNER).await?;
+        stream.write_u32_le(self.roster.own_id).await?;
+        let context = self
+            .context(self.roster.own_id, peer.0)
+            .expect("the peer is a member");
+        challenge.as_client(stream, &self.secret, &context).await
+    }
+
+    pub(super) async fn as_acceptor(
+        &self,
+        stream: &mut impl Stream,
+    ) -> Result<WorkerId, HandshakeError> {
+        let challenge = Challenge::exchange(stream, BANNER).await?;
+        let peer = stream.read_u32_le().await?;
+        let context = self
+            .context(peer, self.roster.own_id)
+            .ok_or(HandshakeError::WrongSecret)?;
+        challenge.as_server(stream, &self.secret, &context).await?;
+        Ok(WorkerId(peer))
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, prost::Message)]
+pub(crate) struct Offer {
+    /// A random number that names the link.
+    #[prost(fixed64, tag = "1")]
+    pub(crate) link: u64,
+    /// The last link that the dialler had to this worker. It has ended, whatever the acceptor thinks.
+    #[prost(fixed64, tag = "2")]
+    pub(crate) replaces: u64,
+    /// Whether this connection is a bulk lane of `link`, and not the link itself.
+    #[prost(bool, tag = "3")]
+    pub(crate) lane: bool,
+}
+
+impl Offer {
+    pub(crate) fn new(replaces: u64) -> Self {
+        Self {
+            link: u128::from_le_bytes(rpc_store::nonce()) as u64,
+            replaces,
+            lane: false,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, prost::Enumeration)]
+pub(crate) enum Verdict {
+    /// The acceptor cannot use this transport.
+    Failed = 0,
+    Accepted = 1,
+    /// Both dialled at once, and the other link is the one that stays.
+    Crossed = 2,
+    /// The acceptor has declared the dialler dead.
+    Shunned = 3,
+}
+
+#[derive(Clone, PartialEq, prost::Message)]
+pub(super) struct Answer {
+    #[prost(enumeration = "Verdict", tag = "1")]
+    verdict: i32,
+    /// Why it failed.
+    #[prost(string, tag = "2")]
+    pub(super) reason: String,
+}
+
+impl Answer {
+    pub(super) fn new(verdict: Verdict, reason: String) -> Self {
+        Self {
+            verdict: verdict.into(),
+            reason,
+        }
+    }
+}
+
+pub(super) async fn write(
+    stream: &mut impl Stream,
+    message: &impl prost::Message,
+) -> io::Result<()> {
+    let bytes = message.encode_to_vec();
+    stream
+        .write_all(&[&(bytes.len() as u32).to_le_bytes()[..], &bytes].concat())
+        .await
+}
+
+/// Reads one message and not a byte more, since the link's own records may follow.
+pub(super) async fn read<M: prost::Message + Default>(stream: &mut impl Stream) -> io::Result<M> {
+    let len = stream.read_u32_le().await? as usize;
+    if len > MAX_MESSAGE {
+        return Err(io::Error::other("a handshake message is too long"));
+    }
+    let mut bytes = vec![0; len];
+    stream.read_exact(&mut bytes).await?;
+    M::decode(&bytes[..]).map_err(io::Error::other)
+}

@@ -1,0 +1,126 @@
+//! Gets a frame's attachments into blocks: by moving those that are blocks, and copying the others.
+
+use std::sync::Arc;
+
+use crossbeam_queue::SegQueue;
+use tokio::runtime::Handle;
+
+use crate::memory::{Buffer, Piece, Pieces, Segment};
+use crate::wire::Attachment;
+
+/// Up to this many bytes the sender copies by itself, which is quicker than waking other threads.
+pub(super) const AT_ONCE: usize = 4 << 20;
+
+pub(super) struct Fill {
+    /// For each attachment its block if it moves, and `None` if it is the next of `targets`.
+    moved: Vec<Option<Buffer>>,
+    sources: Vec<Attachment>,
+    targets: Vec<Buffer>,
+}
+
+impl Fill {
+    /// Takes the attachments, unless the segment has no room for them.
+    pub(super) fn plan(segment: &Arc<Segment>, attachments: &mut Vec<Attachment>) -> Option<Self> {
+        let (mut moves, mut targets) = (Vec::new(), Vec::new());
+        for attachment in attachments.iter_mut() {
+            let len = attachment.len();
+            let movable = attachment.is_whole()
+                && attachment
+                    .storage
+                    .buffer_mut()
+                    .is_some_and(|buffer| buffer.ready_to_move(segment));
+            if !movable {
+                targets.push(Buffer::from_block(segment.allocate(len)?, len));
+            }
+            moves.push(movable);
+        }
+        let (mut moved, mut sources) = (Vec::new(), Vec::new());
+        for (attachment, movable) in attachments.drain(..).zip(moves) {
+            match movable {
+                true => moved.push(attachment.storage.into_buffer()),
+                false => {
+                    moved.push(None);
+                    sources.push(attachment);
+                }
+            }
+        }
+        Some(Self {
+            moved,
+            sources,
+            targets,
+        })
+    }
+
+    /// How many bytes must be copied.
+    pub(super) fn len(&self) -> usize {
+        self.sources.iter().map(Attachment::len).sum()
+    }
+
+    /// The blocks, or `None` if the system has no memory for them.
+    pub(super) fn at_once(mut self) -> Option<Vec<Buffer>> {
+        for (source, target) in self.sources.iter().zip(&mut self.targets) {
+            target.block()?.populate(0..source.len()).ok()?;
+            target.as_mut_slice().copy_from_slice(source.bytes());
+        }
+        Some(in_order(self.moved, self.targets))
+    }
+
+    /// As [`Self::at_once`], but on all threads of the runtime, and only for as long as `wanted`.
+    pub(super) async fn in_parallel(
+        self,
+        wanted: impl Fn() -> bool + Send + Sync + 'static,
+    ) -> Option<Vec<Buffer>> {
+        let mut pieces = Pieces::new(self.targets);
+        let queue = SegQueue::new();
+        (0..)
+            .map_while(|index| pieces.take(index))
+            .for_each(|piece| queue.push(piece));
+        let work = Arc::new((queue, self.sources, wanted));
+        let copy = || {
+            let work = work.clone();
+            async move { copy_pieces(&work.0, &work.1, &work.2).await }
+        };
+        let helpers = 1..Handle::current().metrics().num_workers();
+        let helpers: Vec<_> = helpers.map(|_| tokio::spawn(copy())).collect();
+        let mut outcomes = vec![copy().await];
+        for helper in helpers {
+            outcomes.push(helper.await.ok()?);
+        }
+        let targets = outcomes
+            .into_iter()
+            .collect::<Option<Vec<_>>>()?
+            .into_iter()
+            .flatten()
+            .next()?;
+        Some(in_order(self.moved, targets))
+    }
+}
+
+/// `None` if it gave up. Otherwise the buffers, if it finished their last piece.
+async fn copy_pieces(
+    queue: &SegQueue<Piece>,
+    sources: &[Attachment],
+    wanted: &impl Fn() -> bool,
+) -> Option<Option<Vec<Buffer>>> {
+    let mut finished = None;
+    while let Some(mut piece) = queue.pop() {
+        if !wanted() || piece.populate().is_err() {
+            return None;
+        }
+        let (source, range) = piece.place();
+        piece
+            .bytes()
+            .copy_from_slice(&sources[source].bytes()[range]);
+        finished = piece.finish();
+        tokio::task::yield_now().await;
+    }
+    Some(finished)
+}
+
+fn in_order(moved: Vec<Option<Buffer>>, targets: Vec<Buffer>) -> Vec<Buffer> {
+    let mut targets = targets.into_iter();
+    moved
+        .into_iter()
+        .filter_map(|moved| moved.or_else(|| targets.next()))
+        .collect()
+}

@@ -1,0 +1,49 @@
+//! The link between processes of one host: a ring each way, in a segment that only they share.
+//!
+//! A large attachment is copied once, into a block that becomes the received tensor's storage. A
+//! block with a single owner moves with no copy at all. A Unix socket passes the segment, wakes a
+//! sleeping reader, and tells of the peer's end.
+
+mod fill;
+mod reader;
+mod ring;
+pub(super) mod unix;
+mod writer;
+
+use std::io;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+
+use rpc_store::CloseOnFork;
+use tokio::net::UnixStream;
+
+use self::reader::ShmReader;
+use self::writer::ShmLink;
+use super::Ends;
+use super::lanes::Setup;
+use super::socket::Socket;
+use crate::memory::{Segment, Side};
+
+/// Makes a segment with `half` bytes for each side's blocks.
+pub(super) fn create_segment(half: usize) -> io::Result<Arc<Segment>> {
+    Segment::create(ring::HEAD, half)
+}
+
+pub(super) fn map_segment(file: OwnedFd) -> io::Result<Arc<Segment>> {
+    Segment::map(file, ring::HEAD, Side::Guest)
+}
+
+pub(super) fn open(
+    stream: CloseOnFork<UnixStream>,
+    segment: Arc<Segment>,
+    side: Side,
+    setup: Setup,
+) -> io::Result<Ends> {
+    let socket = Socket::new(stream.try_map(|stream| Ok(stream.into_std()?.into()))?);
+    let (producer, consumer) = ring::open(&segment, side);
+    let link = ShmLink::new(segment, producer, Arc::new(socket), setup);
+    Ok(Ends {
+        reader: Box::new(ShmReader::new(link.clone(), consumer)),
+        link,
+    })
+}

@@ -1,0 +1,266 @@
+//! A ring of records in shared memory, with one producer and one consumer.
+//!
+//! Each record starts on a cache line with a word that holds its length. The consumer polls that very
+//! word, so one cache miss brings both the news and the first bytes. Zero means "not yet": before the
+//! producer publishes a record, it zeroes the word of the next one.
+#![allow(unsafe_code)]
+
+use std::ptr::NonNull;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicU32, AtomicUsize};
+
+use crossbeam_utils::CachePadded;
+
+use crate::link::record::MAX_RECORD;
+use crate::link::sleep::SleepFlag;
+use crate::memory::{Segment, Side};
+use crate::wire::Malformed;
+
+const CAPACITY: usize = 256 << 10;
+/// Room for both rings' [`Control`]: one page of the largest size.
+const CONTROLS: usize = 64 << 10;
+/// How much of a segment the rings take.
+pub(super) const HEAD: usize = CONTROLS + 2 * CAPACITY;
+
+const LINE: usize = 64;
+const WORD: usize = size_of::<usize>();
+/// In place of a length: the next record is at the start of the ring.
+const WRAP: usize = usize::MAX;
+/// The consumer reports its position only this often, which keeps that line quiet.
+const REPORT_EVERY: usize = CAPACITY / 16;
+// So an empty ring has room for any record, even after skipping almost as much at the end.
+const _: () = assert!(2 * slot(MAX_RECORD) + REPORT_EVERY + LINE <= CAPACITY);
+
+const fn slot(len: usize) -> usize {
+    (WORD + len).next_multiple_of(LINE)
+}
+
+/// The shared state of one ring. All zeros is its initial value.
+#[repr(C)]
+pub(super) struct Control {
+    /// Released by the consumer; acquired by the producer before it overwrites anything.
+    consumed: CachePadded<AtomicUsize>,
+    /// Raised by the consumer, claimed by the producer.
+    pub(super) asleep: CachePadded<AtomicU32>,
+    /// Raised by the producer when the ring is full, claimed by the consumer.
+    wants_room: CachePadded<AtomicU32>,
+    /// How many bytes in blocks, and how many records with blocks, the consumer has taken over.
+    pub(super) adopted: CachePadded<[AtomicUsize; 2]>,
+}
+
+#[derive(Clone)]
+pub(super) struct Ring {
+    control: NonNull<Control>,
+    data: NonNull<u8>,
+    _segment: Arc<Segment>,
+}
+
+// SAFETY: the pointers lead into the segment, which the ring keeps mapped.
+unsafe impl Send for Ring {}
+// SAFETY: a shared ring gives out only atomics.
+unsafe impl Sync for Ring {}
+
+impl Ring {
+    fn new(segment: &Arc<Segment>, index: usize) -> Self {
+        let part =
+            |start: usize, len: usize| segment.head(start + index * len..start + (index + 1) * len);
+        let (control, data) = (
+            part(0, size_of::<Control>()).cast(),
+            part(CONTROLS, CAPACITY),
+        );
+        Self {
+            control,
+            data,
+            _segment: segment.clone(),
+        }
+    }
+
+    #[inline]
+    pub(super) fn control(&self) -> &Control {
+        // SAFETY: it is mapped and aligned, and any bytes are valid atomics.
+        unsafe { self.control.as_ref() }
+    }
+
+    /// `position` counts bytes since the start, and is a multiple of [`LINE`].
+    #[inline]
+    fn word(&self, position: usize) -> &AtomicUsize {
+        // SAFETY: a line lies within the ring, and is aligned.
+        unsafe { self.data.add(position % CAPACITY).cast().as_ref() }
+    }
+
+    #[inline]
+    fn contents(&self, position: usize) -> *mut u8 {
+        self.data.as_ptr().wrapping_add(position % CAPACITY + WORD)
+    }
+}
+
+/// This side's ends of the two rings. Call it once for each side of a new segment.
+pub(super) fn open(segment: &Arc<Segment>, side: Side) -> (Producer, Consumer) {
+    let ours = usize::from(side == Side::Guest);
+    let producer = Producer {
+        ring: Ring::new(segment, ours),
+        position: 0,
+        consumed: 0,
+    };
+    (
+        producer,
+        Consumer {
+            ring: Ring::new(segment, 1 - ours),
+            position: 0,
+            reported: 0,
+        },
+    )
+}
+
+pub(super) struct Producer {
+    pub(super) ring: Ring,
+    position: usize,
+    /// The consumer's position when it was last looked up.
+    consumed: usize,
+}
+
+impl Producer {
+    /// How many bytes have been published so far.
+    pub(super) fn position(&self) -> usize {
+        self.position
+    }
+
+    /// Publishes `parts` as one record. If there is no room, asks the consumer to say when there is.
+    #[inline]
+    pub(super) fn push(&mut self, parts: &[&[u8]]) -> bool {
+        let len = parts.iter().map(|part| part.len()).sum();
+        assert!(0 < len && len <= MAX_RECORD);
+        let until_end = CAPACITY - self.position % CAPACITY;
+        let start = self.position + if slot(len) > until_end { until_end } else { 0 };
+        let end = start + slot(len);
+        if !self.has_room_until(end + LINE) {
+            return false;
+        }
+        self.ring.word(end).store(0, Relaxed);
+        let mut target = self.ring.contents(start);
+        for part in parts {
+            // SAFETY: the slot lies within the ring, and the consumer has left it.
+            unsafe { target.copy_from_nonoverlapping(part.as_ptr(), part.len()) };
+            target = target.wrapping_add(part.len());
+        }
+        self.ring.word(start).store(len, Release); // pairs with the load in `next`
+        if start != self.position {
+            self.ring.word(self.position).store(WRAP, Release);
+        }
+        self.position = end;
+        true
+    }
+
+    #[inline]
+    fn has_room_until(&mut self, end: usize) -> bool {
+        let Self { ring, consumed, .. } = self;
+        let fits = |consumed: usize| end.wrapping_sub(consumed) <= CAPACITY;
+        if fits(*consumed) {
+            return true;
+        }
+        *consumed = ring.control().consumed.load(Acquire);
+        if !fits(*consumed) {
+            ring.control().wants_room.raise();
+            *consumed = ring.control().consumed.load(Acquire);
+        }
+        fits(*consumed)
+    }
+}
+
+pub(super) struct Consumer {
+    pub(super) ring: Ring,
+    position: usize,
+    reported: usize,
+}
+
+impl Consumer {
+    /// The next record. Its room is given back by a later [`Self::report`].
+    #[inline]
+    pub(super) fn next(&mut self) -> Result<Option<&[u8]>, Malformed> {
+        let mut len = self.ring.word(self.position).load(Acquire);
+        if len == WRAP {
+            self.position = self.position.next_multiple_of(CAPACITY);
+            len = self.ring.word(self.position).load(Acquire);
+        }
+        if len == 0 {
+            return Ok(None);
+        }
+        let start = self.position;
+        if len > MAX_RECORD || start % CAPACITY + slot(len) > CAPACITY {
+            return Err(Malformed("its record does not fit the ring"));
+        }
+        self.position += slot(len);
+        // SAFETY: the record lies within the ring. The producer leaves it alone until `report`, which
+        // cannot be called during this borrow. That the peer keeps to this rests on trust in members.
+        Ok(Some(unsafe {
+            std::slice::from_raw_parts(self.ring.contents(start), len)
+        }))
+    }
+
+    /// Gives back the room of the records read. True if the producer must be told.
+    #[inline]
+    pub(super) fn report(&mut self) -> bool {
+        if self.position - self.reported < REPORT_EVERY {
+            return false;
+        }
+        self.reported = self.position;
+        self.ring.control().consumed.store(self.position, Release);
+        self.ring.control().wants_room.claim()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::VecDeque;
+
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn ring() -> (Producer, Consumer) {
+        let segment = Segment::create(HEAD, 0).unwrap();
+        (
+            open(&segment, Side::Creator).0,
+            open(&segment, Side::Guest).1,
+        )
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded(48))]
+
+        #[test]
+        fn records_come_out_whole_and_in_order_and_a_full_ring_asks_for_room(
+            steps in prop::collection::vec((prop_oneof![1..200usize, 1..=MAX_RECORD], 0..4usize), 1..120),
+        ) {
+            let (mut producer, mut consumer) = ring();
+            let mut expected = VecDeque::new();
+            for (number, (len, reads)) in steps.into_iter().enumerate() {
+                let record = vec![number as u8 | 1; len];
+                let (first, second) = record.split_at(len / 3);
+                if !producer.push(&[first, second]) {
+                    while let Some(record) = consumer.next().unwrap() {
+                        prop_assert!(Some(record) == expected.pop_front().as_deref());
+                    }
+                    prop_assert!(consumer.report());
+                    prop_assert!(producer.push(&[first, second]));
+                }
+                expected.push_back(record);
+                for _ in 1..reads {
+                    prop_assert!(consumer.next().unwrap() == expected.pop_front().as_deref());
+                    consumer.report();
+                }
+            }
+        }
+    }
+
+    #[test]
+    fn a_length_that_leaves_the_ring_is_refused() {
+        for (position, len) in [(0, MAX_RECORD + 1), (0, WRAP), (CAPACITY - LINE, LINE)] {
+            let (producer, mut consumer) = ring();
+            producer.ring.word(position).store(len, Release);
+            consumer.position = position;
+            assert!(consumer.next().is_err());
+        }
+    }
+}

@@ -1,0 +1,297 @@
+//! The sending side of a shared-memory link.
+
+use std::collections::VecDeque;
+use std::io::IoSlice;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Weak};
+
+use parking_lot::Mutex;
+use rustc_hash::{FxHashMap, FxHashSet};
+use tokio::sync::oneshot;
+
+use super::fill::{self, Fill};
+use super::ring::{Producer, Ring};
+use crate::clock::Moment;
+use crate::device::Storage;
+use crate::id::Transport;
+use crate::link::lanes::{Lanes, Setup};
+use crate::link::record::{Kind, Record, Span, span};
+use crate::link::sleep::SleepFlag;
+use crate::link::socket::Socket;
+use crate::link::{Backlog, Lane, Link, Pace, Ticket};
+use crate::memory::{Buffer, OutOfMemory, Segment};
+use crate::wire::{Attachment, Frame, MAX_ATTACHMENTS};
+
+pub(super) struct ShmLink {
+    pub(super) segment: Arc<Segment>,
+    pub(super) socket: Arc<Socket>,
+    pub(super) lanes: Lanes,
+    /// The peer's transfers that are being copied. `None` once the link is closed.
+    pub(super) awaited: Mutex<Option<FxHashMap<u64, oneshot::Sender<Vec<Storage>>>>>,
+    outgoing: Mutex<Outgoing>,
+    ring: Ring,
+    /// The bytes in `outgoing.overflow`.
+    overflowed: AtomicUsize,
+    /// The counterpart of the ring's `adopted`: what has been put into blocks for the peer.
+    offered: [AtomicUsize; 2],
+    this: Weak<Self>,
+}
+
+struct Outgoing {
+    producer: Producer,
+    /// Records that wait for room in the ring.
+    overflow: VecDeque<Vec<u8>>,
+    last_transfer: u64,
+    /// Our transfers that are being copied, and have not been withdrawn.
+    filling: FxHashSet<u64>,
+}
+
+impl Outgoing {
+    fn next_transfer(&mut self) -> u64 {
+        self.last_transfer += 1;
+        self.last_transfer
+    }
+}
+
+impl ShmLink {
+    pub(super) fn new(
+        segment: Arc<Segment>,
+        producer: Producer,
+        socket: Arc<Socket>,
+        setup: Setup,
+    ) -> Arc<Self> {
+        let ring = producer.ring.clone();
+        let outgoing = Outgoing {
+            producer,
+            overflow: VecDeque::new(),
+            last_transfer: 0,
+            filling: FxHashSet::default(),
+        };
+        Arc::new_cyclic(|this| Self {
+            segment,
+            lanes: Lanes::new(setup, socket.clone()),
+            socket,
+            awaited: Mutex::new(Some(FxHashMap::default())),
+            outgoing: Mutex::new(outgoing),
+            ring,
+            overflowed: AtomicUsize::new(0),
+            offered: Default::default(),
+            this: this.clone(),
+        })
+    }
+
+    /// Makes the peer's I/O thread look at the link.
+    pub(super) fn ring_bell(&self) {
+        // A full socket has rung already, and a broken one is the reader's to report.
+        let _ = self.socket.send(&[IoSlice::new(&[0])]);
+    }
+
+    /// Runs `write` on the ring, and then wakes the peer if it sleeps.
+    #[inline]
+    fn writing<T>(&self, write: impl FnOnce(&mut Outgoing) -> T) -> T {
+        let mut outgoing = self.outgoing.lock();
+        let before = outgoing.producer.position();
+        for owed in self.segment.take_owed().chunks(MAX_ATTACHMENTS) {
+            let spans: Vec<_> = owed
+                .iter()
+                .map(|range| span(range.start, range.len()))
+                .collect();
+            self.post(&mut outgoing, Record::new(Kind::Returned, 0, &spans, &[]));
+        }
+        let result = write(&mut outgoing);
+        let wrote = outgoing.producer.position() != before;
+        drop(outgoing);
+        if wrote && self.ring.control().asleep.claim() {
+            self.ring_bell();
+        }
+        result
+    }
+
+    #[inline]
+    fn post(&self, outgoing: &mut Outgoing, record: Record<'_>) {
+        let parts = record.parts();
+        if !outgoing.overflow.is_empty() || !outgoing.producer.push(&parts) {
+            let bytes = parts.concat();
+            self.overflowed.fetch_add(bytes.len(), Relaxed);
+            outgoing.overflow.push_back(bytes);
+        }
+    }
+
+    /// Moves waiting records into the ring, as far as it has room.
+    #[inline]
+    pub(super) fn drain_overflow(&self) {
+        if self.overflowed.load(Relaxed) > 0 {
+            self.writing(|outgoing| self.push_overflow(outgoing));
+        }
+    }
+
+    /// As [`Self::drain_overflow`], for when the peer has said that there is room. It takes the lock
+    /// in any case, since the sender that asked for room may not have queued its record yet.
+    pub(super) fn use_room(&self) {
+        self.writing(|outgoing| self.push_overflow(outgoing));
+    }
+
+    fn push_overflow(
+        &self,
+        Outgoing {
+            producer, overflow, ..
+        }: &mut Outgoing,
+    ) {
+        while let Some(record) = overflow.pop_front_if(|record| producer.push(&[record])) {
+            self.overflowed.fetch_sub(record.len(), Relaxed);
+        }
+    }
+
+    fn offer(&self, bytes: usize) {
+        self.offered[0].fetch_add(bytes, Relaxed);
+        self.offered[1].fetch_add(1, Relaxed);
+    }
+
+    /// Sends attachments that found no room in the segment.
+    fn send_by_lanes(&self, mut frame: Frame) -> Result<Option<Ticket>, OutOfMemory> {
+        frame.snapshot_volatile()?;
+        let spans: Vec<_> = frame
+            .attachments
+            .iter()
+            .map(|bytes| span(0, bytes.len()))
+            .collect();
+        Ok(Some(self.writing(|outgoing| {
+            let transfer = outgoing.next_transfer();
+            self.post(
+                outgoing,
+                Record::new(Kind::Laned, transfer, &spans, &frame.bytes),
+            );
+            self.lanes.send(transfer, frame.attachments);
+            Ticket(transfer)
+        })))
+    }
+
+    /// Sends the frame ahead, and copies its attachments on the agent's threads.
+    fn send_while_filling(&self, frame: &[u8], fill: Fill, bytes: usize) -> Ticket {
+        let transfer = self.writing(|outgoing| {
+            let transfer = outgoing.next_transfer();
+            outgoing.filling.insert(transfer);
+            self.post(outgoing, Record::new(Kind::Filling, transfer, &[], frame));
+            transfer
+        });
+        let this = self.this.upgrade().expect("a borrowed link is alive");
+        self.lanes.runtime.spawn(async move {
+            let link = this.clone();
+            let filled = fill
+                .in_parallel(move || link.outgoing.lock().filling.contains(&transfer))
+                .await;
+            this.writing(
+                |outgoing| match (outgoing.filling.remove(&transfer), filled) {
+                    (true, Some(blocks)) => {
+                        this.post(
+                            outgoing,
+                            Record::new(Kind::Filled, transfer, &hand_over(blocks), &[]),
+                        );
+                    }
+                    (wanted, _) => {
+                        this.offered[0].fetch_sub(bytes, Relaxed);
+                        this.offered[1].fetch_sub(1, Relaxed);
+                        if wanted {
+                            this.post(outgoing, Record::new(Kind::Withdrawn, transfer, &[], &[]));
+                        }
+                    }
+                },
+            );
+        });
+        Ticket(transfer)
+    }
+}
+
+fn hand_over(blocks: Vec<Buffer>) -> Vec<Span> {
+    let place = |buffer: Buffer| {
+        let len = buffer.len();
+        span(
+            buffer
+                .into_block()
+                .expect("filled buffers are blocks")
+                .hand_over(),
+            len,
+        )
+    };
+    blocks.into_iter().map(place).collect()
+}
+
+impl Link for ShmLink {
+    fn transport(&self) -> Transport {
+        Transport::SharedMemory
+    }
+
+    fn send(&self, mut frame: Frame, _: Pace) -> Result<Option<Ticket>, OutOfMemory> {
+        let mut spans = Vec::new();
+        if !frame.attachments.is_empty() {
+            let (bytes, volatile) = (
+                frame.attached(),
+                frame.attachments.iter().any(Attachment::is_volatile),
+            );
+            let Some(fill) = Fill::plan(&self.segment, &mut frame.attachments) else {
+                return self.send_by_lanes(frame);
+            };
+            if fill.len() > fill::AT_ONCE && !volatile {
+                self.offer(bytes);
+                return Ok(Some(self.send_while_filling(&frame.bytes, fill, bytes)));
+            }
+            spans = hand_over(fill.at_once().ok_or(OutOfMemory(bytes))?);
+            self.offer(bytes);
+        }
+        self.writing(|outgoing| {
+            self.post(outgoing, Record::new(Kind::Frame, 0, &spans, &frame.bytes))
+        });
+        Ok(None)
+    }
+
+    fn close(&self) {
+        self.socket.shut_down();
+        self.lanes.close();
+        self.segment.close();
+        self.awaited.lock().take();
+        self.outgoing.lock().filling.clear();
+    }
+
+    fn withdraw(&self, Ticket(transfer): Ticket) -> bool {
+        self.writing(|outgoing| {
+            let stopped = outgoing.filling.remove(&transfer) || self.lanes.withdraw(transfer);
+            if stopped {
+                self.post(outgoing, Record::new(Kind::Withdrawn, transfer, &[], &[]));
+            }
+            stopped
+        })
+    }
+
+    fn backlog(&self) -> Backlog {
+        let adopted = &self.ring.control().adopted;
+        let waiting = |at: usize| {
+            self.offered[at]
+                .load(Relaxed)
+                .saturating_sub(adopted[at].load(Relaxed))
+        };
+        let lanes = self.lanes.backlog();
+        Backlog {
+            bytes: lanes.bytes + waiting(0) + self.overflowed.load(Relaxed),
+            transfers: lanes.transfers + waiting(1),
+        }
+    }
+
+    fn allocate(&self, len: usize) -> Option<Buffer> {
+        let mut block = self.segment.allocate(len)?;
+        block.populate(0..len).ok()?;
+        block.show_to_users();
+        let mut buffer = Buffer::from_block(block, len);
+        buffer.as_mut_slice().fill(0);
+        Some(buffer)
+    }
+
+    fn add_lane(&self, lane: Lane) {
+        self.lanes.add(lane);
+    }
+
+    fn age(&self, now: Moment) {
+        // Tells the peer of dropped blocks, if no frame has done so.
+        self.writing(|_| ());
+        self.segment.age(now);
+    }
+}

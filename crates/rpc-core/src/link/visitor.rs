@@ -1,0 +1,82 @@
+//! The accepting side of a new link or lane.
+
+use std::io;
+
+use rpc_store::CloseOnFork;
+use tokio::net::TcpStream;
+use tokio::sync::oneshot;
+
+use super::handshake::{self, Answer, Offer, Verdict};
+use super::{Endpoint, Ends, Lane, tcp};
+use crate::id::WorkerId;
+#[cfg(memfd)]
+use {super::shm, crate::memory::Side, tokio::net::UnixStream};
+
+pub(super) enum Connection {
+    /// Our ends of the link, and where the verdict goes.
+    Local(Ends, oneshot::Sender<Verdict>),
+    #[cfg(memfd)]
+    Unix(CloseOnFork<UnixStream>),
+    Tcp(CloseOnFork<TcpStream>),
+}
+
+/// A member that has proved the secret, and waits for an answer to its offer.
+pub(crate) struct Visitor {
+    pub(crate) peer: WorkerId,
+    pub(crate) offer: Offer,
+    pub(super) connection: Connection,
+}
+
+impl Visitor {
+    pub(crate) fn into_lane(self) -> Option<Lane> {
+        match self.connection {
+            Connection::Local(..) => None,
+            #[cfg(memfd)]
+            Connection::Unix(stream) => Some(Box::new(stream)),
+            Connection::Tcp(stream) => Some(Box::new(stream)),
+        }
+    }
+
+    /// Gives the verdict, and opens the link if that is [`Verdict::Accepted`].
+    pub(crate) async fn answer(
+        self,
+        endpoint: &Endpoint,
+        verdict: Verdict,
+    ) -> io::Result<Option<Ends>> {
+        let (accepted, answer) = (
+            verdict == Verdict::Accepted,
+            Answer::new(verdict, String::new()),
+        );
+        match self.connection {
+            Connection::Local(ends, dialler) => {
+                Ok((dialler.send(verdict).is_ok() && accepted).then_some(ends))
+            }
+            #[cfg(memfd)]
+            Connection::Unix(mut stream) => match shm::unix::receive_file(&stream)
+                .await
+                .and_then(shm::map_segment)
+            {
+                Ok(segment) => {
+                    handshake::write(&mut stream, &answer).await?;
+                    accepted
+                        .then(|| shm::open(stream, segment, Side::Guest, endpoint.setup()))
+                        .transpose()
+                }
+                Err(error) => {
+                    handshake::write(
+                        &mut stream,
+                        &Answer::new(Verdict::Failed, error.to_string()),
+                    )
+                    .await?;
+                    Err(error)
+                }
+            },
+            Connection::Tcp(mut stream) => {
+                handshake::write(&mut stream, &answer).await?;
+                accepted
+                    .then(|| tcp::open(stream, endpoint.setup()))
+                    .transpose()
+            }
+        }
+    }
+}

@@ -1,0 +1,58 @@
+//! What happens to our memory when the process forks.
+#![allow(unsafe_code)]
+
+use std::cell::Cell;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{MutexGuard, Once};
+
+use super::pool::{self, Pool};
+
+static GENERATION: AtomicUsize = AtomicUsize::new(0);
+
+/// Held across `fork`, so that the child finds no lock taken by a thread that it lacks.
+struct Held {
+    pool: MutexGuard<'static, Pool>,
+    #[cfg(memfd)]
+    blocks: super::registry::Fork,
+}
+
+thread_local! {
+    static HELD: Cell<Option<Held>> = const { Cell::new(None) };
+}
+
+/// How many forks lie between the first process and this one.
+#[inline]
+pub(crate) fn generation() -> usize {
+    GENERATION.load(Ordering::Relaxed)
+}
+
+/// Installs the handlers, once.
+pub(crate) fn watch() {
+    static INSTALL: Once = Once::new();
+    INSTALL.call_once(|| {
+        // SAFETY: the handlers take no arguments and do not unwind.
+        let status = unsafe { libc::pthread_atfork(Some(before), Some(in_parent), Some(in_child)) };
+        assert_eq!(status, 0, "no memory for fork handlers");
+    });
+}
+
+extern "C" fn before() {
+    HELD.set(Some(Held {
+        pool: pool::lock(),
+        #[cfg(memfd)]
+        blocks: super::registry::Fork::prepare(),
+    }));
+}
+
+extern "C" fn in_parent() {
+    drop(HELD.take());
+}
+
+extern "C" fn in_child() {
+    GENERATION.fetch_add(1, Ordering::Relaxed);
+    if let Some(mut held) = HELD.take() {
+        held.pool.forked();
+        #[cfg(memfd)]
+        held.blocks.in_child();
+    }
+}

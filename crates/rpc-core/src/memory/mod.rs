@@ -1,0 +1,28 @@
+//! Host memory: buffers, the pool that keeps their pages warm, and segments shared with a peer.
+//!
+//! Copying into a new mapping costs ten to twenty times more than copying into pages that were
+//! used before, so every large buffer is cut from a mapping that outlives it.
+
+mod buffer;
+pub(crate) mod fork;
+mod free_list;
+mod mapping;
+mod pieces;
+pub(crate) mod pool;
+mod ranges;
+#[cfg(memfd)]
+mod registry;
+#[cfg(memfd)]
+mod segment;
+
+pub(crate) use buffer::{Buffer, OutOfMemory};
+pub(crate) use pieces::{Piece, Pieces, cut};
+#[cfg(memfd)]
+pub(crate) use segment::{Block, Segment, Side};
+
+/// Gives back what idle pools and exited children held. Called every second or two.
+pub(crate) fn age(keeper: &pool::Keeper, now: crate::clock::Moment) {
+    keeper.age(now);
+    #[cfg(memfd)]
+    registry::release_retired();
+}

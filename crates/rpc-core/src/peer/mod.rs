@@ -1,0 +1,9 @@
+//! What an agent knows of one peer, as state machines with no socket and no clock.
+
+mod census;
+mod liveness;
+mod outbox;
+
+pub(crate) use census::{Census, Note};
+pub(crate) use liveness::{Pulse, Silence, Standing};
+pub(crate) use outbox::{Abandoned, Account, Admission, Departure, NewCall, Outbox};

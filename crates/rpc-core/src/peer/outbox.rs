@@ -1,0 +1,355 @@
+//! The calls made to one peer: those that wait for a link or for credit, and those in flight.
+//!
+//! 1. A call's waiter is handed out once, whichever of reply, abandonment and failure comes first.
+//! 2. A call departs at most once, so no function runs twice.
+//! 3. A call spends credit from when it departs until its answer comes, even if it was abandoned,
+//!    since the peer holds its bytes until then.
+//! 4. Each [`Account`] has its own credit. So a nested call never waits for the calls that wait for
+//!    it, and a small call never waits for large ones.
+
+use std::collections::VecDeque;
+
+use rustc_hash::FxHashMap;
+
+use crate::clock::Moment;
+
+/// What a call costs beyond its bytes: about the bookkeeping on both sides.
+const OVERHEAD: usize = 512;
+/// The upper bounds of all classes of size but the last.
+const CLASSES: [usize; 2] = [64 << 10, 8 << 20];
+
+/// A nesting depth and a class of size.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Account(usize);
+
+impl Account {
+    const PER_DEPTH: usize = CLASSES.len() + 1;
+
+    #[inline]
+    pub(crate) fn new(depth: u16, bytes: usize) -> Self {
+        let class = CLASSES.iter().filter(|&&bound| bytes > bound).count();
+        Self(usize::from(depth) * Self::PER_DEPTH + class)
+    }
+
+    fn at_depth(depth: u16) -> impl Iterator<Item = Self> {
+        (Self::new(depth, 0).0..).take(Self::PER_DEPTH).map(Self)
+    }
+}
+
+#[derive(Default)]
+struct Balance {
+    in_flight: usize,
+    queued: usize,
+    /// It may still list calls that were abandoned.
+    queue: VecDeque<u64>,
+}
+
+pub(crate) struct NewCall<F, W> {
+    pub(crate) frame: F,
+    pub(crate) waiter: W,
+    pub(crate) account: Account,
+    pub(crate) bytes: usize,
+    pub(crate) deadline: Moment,
+}
+
+/// A call to send now. Its sender then reports back with [`Outbox::sent`].
+pub(crate) struct Departure<F> {
+    pub(crate) id: u64,
+    pub(crate) frame: F,
+    pub(crate) deadline: Moment,
+}
+
+pub(crate) enum Admission<F> {
+    Departs(Departure<F>),
+    Queued(u64),
+}
+
+/// How far an abandoned call had got.
+pub(crate) enum Abandoned<F, T> {
+    /// It never left.
+    Queued(F),
+    /// It is being sent. Its sender finds out from [`Outbox::sent`], and cancels it.
+    Departing,
+    /// It has been sent with this ticket, and must be cancelled.
+    Sent(Option<T>),
+}
+
+enum Stage<F, T> {
+    Queued(Box<F>),
+    Departing,
+    Sent(Option<T>),
+}
+
+struct Entry<F, W, T> {
+    stage: Stage<F, T>,
+    /// `None` once the call is abandoned.
+    waiter: Option<W>,
+    account: Account,
+    cost: usize,
+    deadline: Moment,
+    detached: bool,
+}
+
+/// What happened to a call while it was being sent, and so is left to its sender.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Meanwhile {
+    pub(crate) abandoned: bool,
+    pub(crate) detached: bool,
+}
+
+/// `F` is a frame, `W` whoever waits for the answer, and `T` a link's ticket.
+pub(crate) struct Outbox<F, W, T> {
+    calls: FxHashMap<u64, Entry<F, W, T>>,
+    balances: Vec<Balance>,
+    last_id: u64,
+    linked: bool,
+    window: usize,
+    queue_limit: usize,
+}
+
+impl<F, W, T: Copy> Outbox<F, W, T> {
+    /// A call is let into a window or a queue that is not yet full, however large it is.
+    pub(crate) fn new(window: usize, queue_limit: usize) -> Self {
+        let (calls, balances) = Default::default();
+        Self {
+            calls,
+            balances,
+            last_id: 0,
+            linked: false,
+            window,
+            queue_limit,
+        }
+    }
+
+    /// How many calls have not ended.
+    pub(crate) fn len(&self) -> usize {
+        self.calls.len()
+    }
+
+    /// How many calls there have been.
+    pub(crate) fn total(&self) -> u64 {
+        self.last_id
+    }
+
+    #[inline]
+    pub(crate) fn would_depart(&self, account: Account) -> bool {
+        let clear = |balance: &Balance| balance.queued == 0 && balance.in_flight < self.window;
+        self.linked && self.balances.get(account.0).is_none_or(clear)
+    }
+
+    /// Whether a call of any size would depart at once.
+    pub(crate) fn is_ready(&self, depth: u16) -> bool {
+        Account::at_depth(depth).all(|account| self.would_depart(account))
+    }
+
+    /// Gives the call back if its queue is full, unless the caller is `patient`.
+    #[inline]
+    pub(crate) fn submit(
+        &mut self,
+        call: NewCall<F, W>,
+        patient: bool,
+    ) -> Result<Admission<F>, NewCall<F, W>> {
+        let departs = self.would_depart(call.account);
+        if self.balances.len() <= call.account.0 {
+            self.balances
+                .resize_with(call.account.0 + 1, Balance::default);
+        }
+        let balance = &mut self.balances[call.account.0];
+        // Calls that wait only for the link have their credit already.
+        let credit = if self.linked { 0 } else { self.window };
+        if !departs && !patient && balance.queued >= self.queue_limit.saturating_add(credit) {
+            return Err(call);
+        }
+        self.last_id += 1;
+        let (id, cost) = (self.last_id, call.bytes + OVERHEAD);
+        let NewCall {
+            frame,
+            waiter,
+            account,
+            deadline,
+            ..
+        } = call;
+        let (stage, admission) = if departs {
+            balance.in_flight += cost;
+            (
+                Stage::Departing,
+                Admission::Departs(Departure {
+                    id,
+                    frame,
+                    deadline,
+                }),
+            )
+        } else {
+            balance.queued += cost;
+            balance.queue.push_back(id);
+            (Stage::Queued(Box::new(frame)), Admission::Queued(id))
+        };
+        self.calls.insert(
+            id,
+            Entry {
+                stage,
+                waiter: Some(waiter),
+                account,
+                cost,
+                deadline,
+                detached: false,
+            },
+        );
+        Ok(admission)
+    }
+
+    /// The next queued call of `account`, if there is credit for it.
+    #[inline]
+    pub(crate) fn next_departure(&mut self, account: Account) -> Option<Departure<F>> {
+        let balance = self.balances.get_mut(account.0).filter(|_| self.linked)?;
+        while balance.in_flight < self.window {
+            let id = balance.queue.pop_front()?;
+            let Some(entry) = self.calls.get_mut(&id) else {
+                continue;
+            };
+            let Stage::Queued(frame) = std::mem::replace(&mut entry.stage, Stage::Departing) else {
+                unreachable!("only queued calls are in a queue");
+            };
+            balance.queued -= entry.cost;
+            balance.in_flight += entry.cost;
+            return Some(Departure {
+                id,
+                frame: *frame,
+                deadline: entry.deadline,
+            });
+        }
+        None
+    }
+
+    /// Records that a departing call is with the link.
+    #[inline]
+    pub(crate) fn sent(&mut self, id: u64, ticket: Option<T>) -> Meanwhile {
+        self.calls
+            .get_mut(&id)
+            .map_or_else(Meanwhile::default, |entry| {
+                entry.stage = Stage::Sent(ticket);
+                Meanwhile {
+                    abandoned: entry.waiter.is_none(),
+                    detached: entry.detached,
+                }
+            })
+    }
+
+    /// Ends a call that has left, and returns its credit. Yields its waiter, account and deadline.
+    #[inline]
+    pub(crate) fn answer(&mut self, id: u64) -> Option<(Option<W>, Account, Moment)> {
+        let std::collections::hash_map::Entry::Occupied(found) = self.calls.entry(id) else {
+            return None;
+        };
+        if matches!(found.get().stage, Stage::Queued(_)) {
+            return None;
+        }
+        let entry = found.remove();
+        self.balances[entry.account.0].in_flight -= entry.cost;
+        Some((entry.waiter, entry.account, entry.deadline))
+    }
+
+    pub(crate) fn abandon(&mut self, id: u64) -> Option<(W, Abandoned<F, T>)> {
+        let entry = self.calls.get_mut(&id)?;
+        let waiter = entry.waiter.take()?;
+        entry.deadline = Moment::NEVER;
+        let abandoned = match std::mem::replace(&mut entry.stage, Stage::Departing) {
+            Stage::Departing => Abandoned::Departing,
+            Stage::Sent(ticket) => {
+                entry.stage = Stage::Sent(None);
+                Abandoned::Sent(ticket)
+            }
+            Stage::Queued(frame) => {
+                let balance = &mut self.balances[entry.account.0];
+                balance.queued -= entry.cost;
+                self.calls.remove(&id);
+                // Keeps a queue that never moves from growing with the calls that give up on it.
+                if balance.queue.len() > 2 * self.calls.len() {
+                    balance.queue.retain(|id| self.calls.contains_key(id));
+                }
+                Abandoned::Queued(*frame)
+            }
+        };
+        Some((waiter, abandoned))
+    }
+
+    /// Lifts a call's deadline. True if the peer must be told now; otherwise its sender does that.
+    pub(crate) fn detach(&mut self, id: u64) -> bool {
+        let Some(entry) = self
+            .calls
+            .get_mut(&id)
+            .filter(|entry| entry.waiter.is_some())
+        else {
+            return false;
+        };
+        (entry.detached, entry.deadline) = (true, Moment::NEVER);
+        matches!(entry.stage, Stage::Sent(_))
+    }
+
+    /// The calls that are past their deadline, and the next deadline after `now`.
+    pub(crate) fn overdue(&self, now: Moment) -> (Vec<u64>, Moment) {
+        let deadlines = || self.calls.iter().map(|(&id, entry)| (id, entry.deadline));
+        let overdue = deadlines()
+            .filter(|&(_, deadline)| deadline <= now)
+            .map(|(id, _)| id);
+        let next = deadlines()
+            .map(|(_, deadline)| deadline)
+            .filter(|&deadline| deadline > now)
+            .min();
+        (overdue.collect(), next.unwrap_or(Moment::NEVER))
+    }
+
+    /// There is a link. Yields the accounts whose queues can now move.
+    pub(crate) fn link_up(&mut self) -> Vec<Account> {
+        self.linked = true;
+        let waiting = self
+            .balances
+            .iter()
+            .enumerate()
+            .filter(|(_, balance)| balance.queued > 0);
+        waiting.map(|(index, _)| Account(index)).collect()
+    }
+
+    /// The link is gone. Ends the calls that were on it, and yields their waiters.
+    pub(crate) fn link_down(&mut self) -> Vec<W> {
+        self.linked = false;
+        self.balances
+            .iter_mut()
+            .for_each(|balance| balance.in_flight = 0);
+        let left = self
+            .calls
+            .extract_if(|_, entry| !matches!(entry.stage, Stage::Queued(_)));
+        left.filter_map(|(_, entry)| entry.waiter).collect()
+    }
+
+    /// Ends the calls that never left, and yields their waiters and frames.
+    pub(crate) fn clear_queues(&mut self) -> Vec<(W, F)> {
+        for balance in &mut self.balances {
+            (balance.queued, balance.queue) = Default::default();
+        }
+        let queued = self
+            .calls
+            .extract_if(|_, entry| matches!(entry.stage, Stage::Queued(_)));
+        let parts = |(_, entry): (u64, Entry<F, W, T>)| match entry.stage {
+            Stage::Queued(frame) => Some((entry.waiter?, *frame)),
+            _ => None,
+        };
+        queued.filter_map(parts).collect()
+    }
+
+    /// Gives back the room of a burst that is over.
+    pub(crate) fn shrink(&mut self) {
+        if self.calls.is_empty() {
+            self.calls.shrink_to(64);
+            self.balances.truncate(Account::PER_DEPTH);
+            self.balances.shrink_to_fit();
+            self.balances
+                .iter_mut()
+                .for_each(|balance| balance.queue = VecDeque::new());
+        }
+    }
+}
+
+#[cfg(test)]
+#[path = "outbox_tests.rs"]
+mod tests;

@@ -1,0 +1,238 @@
+//! Every setting, declared once with its builder method, variable, parser and default.
+
+use std::ffi::OsString;
+use std::fmt::Display;
+use std::net::{IpAddr, SocketAddr};
+use std::str::FromStr;
+use std::time::Duration;
+
+use crate::error::JoinError;
+use crate::id::{Transport, Transports};
+
+const MIB: usize = 1 << 20;
+const GIB: usize = 1 << 30;
+
+/// Hands the table of settings to a macro, as rows of
+/// `method(argument): Type = default, "VARIABLE", parser, check;`.
+macro_rules! with_settings {
+    ($user:ident) => {
+        $user! {
+            /// This worker's id, below the group's size. With `env://`, rank 0 hosts the store. With
+            /// any other store it may be left out, and an id is assigned.
+            rank(u32): Option<u32> = None, "RANK", parse::<u32>, any;
+            /// How many workers the group has. Required.
+            world_size(u32): Option<u32> = None, "WORLD_SIZE", parse::<u32>, any;
+            /// The host of rank 0, for `env://`.
+            master_addr(impl Into<String>): String = String::new(), "MASTER_ADDR", parse::<String>, any;
+            /// The store's port on that host, for `env://`.
+            master_port(u16): Option<u16> = None, "MASTER_PORT", parse::<u16>, any;
+            /// Where the workers meet. Default: `env://`.
+            store_url(rpc_store::StoreUrl): rpc_store::StoreUrl = rpc_store::StoreUrl::Env,
+                "TENSOR_RPC_STORE", parse::<rpc_store::StoreUrl>, any;
+            /// Which links may be used. Calls to oneself always stay in the process. Default: all.
+            transports(impl Into<crate::Transports>): Transports = Transport::ALL.into(),
+                "TENSOR_RPC_TRANSPORTS", parse::<Transports>, some_transport;
+            /// Where to listen for TCP links; port 0 takes any free one. Default: the address that
+            /// reached the store, or loopback if the store was passed as a value.
+            bind(std::net::SocketAddr): Option<SocketAddr> = None, "TENSOR_RPC_BIND", address, any;
+            /// The address that peers dial, if it is not the bound one; port 0 means the bound port.
+            advertise(std::net::SocketAddr): Option<SocketAddr> = None,
+                "TENSOR_RPC_ADVERTISE", address, any;
+            /// How long a call may take, unless it sets or inherits a deadline. Default: 60 s.
+            call_timeout(std::time::Duration): Duration = Duration::from_secs(60),
+                "TENSOR_RPC_CALL_TIMEOUT", duration, above_zero;
+            /// How long to wait for the store and the other workers. Default: 300 s.
+            join_timeout(std::time::Duration): Duration = Duration::from_secs(300),
+                "TENSOR_RPC_JOIN_TIMEOUT", duration, above_zero;
+            /// Within how long a silent peer is declared dead. Default: 15 s.
+            heartbeat_timeout(std::time::Duration): Duration = Duration::from_secs(15),
+                "TENSOR_RPC_HEARTBEAT_TIMEOUT", duration, above_zero;
+            /// Bytes of unanswered calls to one peer, for each nesting depth and class of size. It
+            /// also bounds the replies that wait to be sent to one peer. Default: 256 MiB.
+            call_window(usize): usize = 256 * MIB, "TENSOR_RPC_CALL_WINDOW", size, above_zero;
+            /// Bytes of calls that may queue for such a window, before more fail as `Overloaded`.
+            /// Default: 2 GiB.
+            call_queue(usize): usize = 2 * GIB, "TENSOR_RPC_CALL_QUEUE", size, any;
+            /// The largest arguments or result of one call, in bytes. Default: 64 GiB.
+            max_message_size(usize): usize = 64 * GIB, "TENSOR_RPC_MAX_MESSAGE_SIZE", size, above_zero;
+            /// Address space shared with each peer on this host, for each direction. It takes memory
+            /// only where it is used. Tensors that find no room travel by socket. Default: 16 GiB.
+            shared_memory_size(usize): usize = 16 * GIB, "TENSOR_RPC_SHARED_MEMORY_SIZE", size, any;
+            /// How many plain functions run at once. Default: 64.
+            handler_threads(usize): usize = 64, "TENSOR_RPC_HANDLER_THREADS", parse::<usize>, above_zero;
+            /// How many plain functions may be running or waiting for a nested call, before more
+            /// fail as `Overloaded`. Default: 1024.
+            max_threads(usize): usize = 1024, "TENSOR_RPC_MAX_THREADS", parse::<usize>, above_zero;
+            /// How many connections carry large tensors to one peer. Default: 2.
+            bulk_lanes(usize): usize = 2, "TENSOR_RPC_BULK_LANES", parse::<usize>, above_zero;
+        }
+    };
+}
+pub(crate) use with_settings;
+
+macro_rules! declare {
+    ($($(#[$doc:meta])* $name:ident($argument:ty): $type:ty = $default:expr,
+       $variable:literal, $parser:expr, $check:expr;)*) => {
+        /// The settings in force.
+        #[derive(Clone, Debug)]
+        pub(crate) struct Settings {
+            $(pub(crate) $name: $type,)*
+        }
+
+        /// What the builder was told, which wins over the environment.
+        #[derive(Clone, Debug, Default)]
+        pub(crate) struct Overrides {
+            $(pub(crate) $name: Option<$type>,)*
+        }
+
+        impl Overrides {
+            pub(crate) fn resolve(
+                self,
+                variable: impl Fn(&'static str) -> Option<OsString>,
+            ) -> Result<Settings, JoinError> {
+                Ok(Settings {$(
+                    $name: {
+                        let bad = |problem| JoinError::Setting { name: $variable, problem };
+                        let value: $type = match self.$name {
+                            Some(value) => value,
+                            None => read(variable($variable), $parser)
+                                .map_err(bad)?
+                                .map_or_else(|| $default, Into::into),
+                        };
+                        $check(&value).map_err(|problem| bad(problem.to_owned()))?;
+                        value
+                    },
+                )*})
+            }
+        }
+
+        #[cfg(test)]
+        const VARIABLES: &[(&str, &str)] = &[$((stringify!($name), $variable)),*];
+    };
+}
+with_settings!(declare);
+
+/// A variable that is blank counts as unset.
+fn read<T>(
+    value: Option<OsString>,
+    parser: fn(&str) -> Result<T, String>,
+) -> Result<Option<T>, String> {
+    let value = value.unwrap_or_default();
+    let text = value.to_string_lossy();
+    match text.trim() {
+        "" => Ok(None),
+        text => parser(text)
+            .map(Some)
+            .map_err(|cause| format!("cannot be {text:?}: {cause}")),
+    }
+}
+
+fn parse<T: FromStr<Err: Display>>(text: &str) -> Result<T, String> {
+    text.parse().map_err(|cause: T::Err| cause.to_string())
+}
+
+fn address(text: &str) -> Result<SocketAddr, String> {
+    (text.parse().ok())
+        .or_else(|| Some(SocketAddr::new(text.parse::<IpAddr>().ok()?, 0)))
+        .ok_or_else(|| "expected an IP address, with or without a port".to_owned())
+}
+
+fn duration(text: &str) -> Result<Duration, String> {
+    match text.parse() {
+        Ok(seconds) => Duration::try_from_secs_f64(seconds).ok(),
+        Err(_) => humantime::parse_duration(&text.to_lowercase()).ok(),
+    }
+    .ok_or_else(|| "expected a time such as 30, 500ms or 2min".to_owned())
+}
+
+fn size(text: &str) -> Result<usize, String> {
+    match text.parse::<bytesize::ByteSize>() {
+        Ok(size) => Ok(usize::try_from(size.as_u64()).unwrap_or(usize::MAX)),
+        Err(_) => Err("expected a size such as 4096, 64MiB or 2GiB".to_owned()),
+    }
+}
+
+fn any<T>(_: &T) -> Result<(), &'static str> {
+    Ok(())
+}
+
+fn above_zero<T: Default + PartialEq>(value: &T) -> Result<(), &'static str> {
+    (*value != T::default())
+        .then_some(())
+        .ok_or("must be above zero")
+}
+
+fn some_transport(transports: &Transports) -> Result<(), &'static str> {
+    (!transports.is_empty())
+        .then_some(())
+        .ok_or("must name at least one of local, shm and tcp")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn resolve(overrides: Overrides, variables: &[(&str, &str)]) -> Result<Settings, JoinError> {
+        overrides.resolve(|name| Some(variables.iter().find(|pair| pair.0 == name)?.1.into()))
+    }
+
+    #[test]
+    fn variables_are_read_as_people_type_them() {
+        let variables = [
+            ("RANK", " 3\n"),
+            ("MASTER_ADDR", ""),
+            ("TENSOR_RPC_TRANSPORTS", "SHM, Tcp,"),
+            ("TENSOR_RPC_BIND", "::1"),
+            ("TENSOR_RPC_CALL_TIMEOUT", "1.5"),
+            ("TENSOR_RPC_JOIN_TIMEOUT", "500 MS"),
+            ("TENSOR_RPC_CALL_WINDOW", "64 mib"),
+        ];
+        let settings = resolve(Overrides::default(), &variables).unwrap();
+        assert_eq!(settings.rank, Some(3));
+        assert_eq!(settings.master_addr, "");
+        assert_eq!(
+            settings.transports,
+            [Transport::SharedMemory, Transport::Tcp].into()
+        );
+        assert_eq!(settings.bind, Some("[::1]:0".parse().unwrap()));
+        assert_eq!(settings.call_timeout, Duration::from_millis(1500));
+        assert_eq!(settings.join_timeout, Duration::from_millis(500));
+        assert_eq!(settings.call_window, 64 * MIB);
+    }
+
+    #[test]
+    fn a_builder_method_wins_even_over_a_malformed_variable() {
+        let overrides = Overrides {
+            rank: Some(Some(1)),
+            ..Overrides::default()
+        };
+        assert_eq!(resolve(overrides, &[("RANK", "x")]).unwrap().rank, Some(1));
+    }
+
+    #[test]
+    fn a_bad_value_names_its_variable() {
+        for pair in [
+            ("RANK", "-1"),
+            ("MASTER_PORT", "70000"),
+            ("TENSOR_RPC_TRANSPORTS", "udp"),
+            ("TENSOR_RPC_TRANSPORTS", ","),
+            ("TENSOR_RPC_CALL_TIMEOUT", "-2"),
+            ("TENSOR_RPC_CALL_WINDOW", "lots"),
+            ("TENSOR_RPC_BULK_LANES", "0"),
+        ] {
+            let error = resolve(Overrides::default(), &[pair]).unwrap_err();
+            assert!(error.to_string().starts_with(pair.0), "{error}");
+        }
+    }
+
+    #[test]
+    fn the_manual_lists_every_setting() {
+        let manual = include_str!("../../../docs/settings.md");
+        for (method, variable) in VARIABLES {
+            assert!(
+                manual.contains(&format!("| `{method}` | `{variable}` |")),
+                "{method}"
+            );
+        }
+    }
+}

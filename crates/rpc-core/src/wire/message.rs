@@ -1,0 +1,111 @@
+//! Serde for whole values: the MessagePack payload, with its tensors set aside in a table.
+//!
+//! In the payload a tensor is extension type 1, holding its index in that table.
+
+use std::cell::RefCell;
+
+use serde::de::{DeserializeOwned, Error as _};
+use serde::ser::Error as _;
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use serde_bytes::ByteArray;
+use smallvec::SmallVec;
+
+use super::depth;
+use crate::tensor::Tensor;
+
+const TENSOR_EXTENSION: i8 = 1;
+const OUTSIDE_A_CALL: &str = "a Tensor can be serialized only as part of a call or its result";
+
+pub(super) type Tensors = SmallVec<[Tensor; 1]>;
+
+scoped_tls::scoped_thread_local!(static OUTGOING: RefCell<Tensors>);
+scoped_tls::scoped_thread_local!(static INCOMING: Tensors);
+
+/// An encoded value.
+#[doc(hidden)]
+#[derive(Debug, Default)]
+pub struct Message {
+    pub(super) payload: SmallVec<[u8; 48]>,
+    pub(super) tensors: Tensors,
+}
+
+impl Message {
+    #[inline]
+    pub(crate) fn encode<T: Serialize + ?Sized>(value: &T) -> Result<Self, String> {
+        let (mut payload, tensors) = (SmallVec::new(), RefCell::default());
+        OUTGOING
+            .set(&tensors, || {
+                rmp_serde::encode::write_named(&mut payload, value)
+            })
+            .map_err(|error| error.to_string())?;
+        Ok(Self {
+            payload,
+            tensors: tensors.into_inner(),
+        })
+    }
+
+    /// Consumes the message, so that the value holds the only handles to its tensors.
+    #[inline]
+    pub(crate) fn decode<T: DeserializeOwned>(self) -> Result<T, String> {
+        depth::check(&self.payload)?;
+        let mut unknown = None;
+        let mut reader = rmp_serde::Deserializer::from_read_ref(&self.payload[..]);
+        let value = INCOMING.set(&self.tensors, || {
+            serde_ignored::deserialize(&mut reader, |path| {
+                unknown.get_or_insert_with(|| path.to_string());
+            })
+        });
+        match (value, unknown) {
+            (Ok(value), None) => Ok(value),
+            (Ok(_), Some(field)) => Err(format!("unknown field {field:?}")),
+            (Err(error), _) => Err(describe::<T>(&error)),
+        }
+    }
+}
+
+#[cold]
+fn describe<T>(error: &rmp_serde::decode::Error) -> String {
+    use rmp_serde::decode::Error::{LengthMismatch, TypeMismatch};
+    let expected = std::any::type_name::<T>();
+    match error {
+        LengthMismatch(_) => format!("expected {expected}, but found more values"),
+        TypeMismatch(found) => format!("expected {expected}, but found a MessagePack {found:?}"),
+        _ => format!("expected {expected}: {error}"),
+    }
+}
+
+/// rmp-serde turns a struct of this name into a MessagePack extension.
+#[derive(Serialize, Deserialize)]
+#[serde(rename = "_ExtStruct", expecting = "a tensor")]
+struct Extension((i8, ByteArray<4>));
+
+impl Serialize for Tensor {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        if !OUTGOING.is_set() {
+            return Err(S::Error::custom(OUTSIDE_A_CALL));
+        }
+        let index = OUTGOING.with(|table| {
+            let mut table = table.borrow_mut();
+            table.push(self.clone());
+            u32::try_from(table.len() - 1).map_err(S::Error::custom)
+        })?;
+        Extension((TENSOR_EXTENSION, index.to_le_bytes().into())).serialize(serializer)
+    }
+}
+
+impl<'de> Deserialize<'de> for Tensor {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        if !INCOMING.is_set() {
+            return Err(D::Error::custom(OUTSIDE_A_CALL));
+        }
+        let not_a_tensor = || D::Error::custom("found another value in place of a tensor");
+        let Extension((kind, index)) =
+            Extension::deserialize(deserializer).map_err(|_| not_a_tensor())?;
+        let index = u32::from_le_bytes(*index) as usize;
+        // Cloned and not taken: an untagged enum may read the same tensor more than once.
+        let tensor = INCOMING.with(|table| table.get(index).cloned());
+        tensor
+            .filter(|_| kind == TENSOR_EXTENSION)
+            .ok_or_else(not_a_tensor)
+    }
+}

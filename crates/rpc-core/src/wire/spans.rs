@@ -1,0 +1,230 @@
+//! Decides which bytes of a storage travel, given the views of it in one message.
+//!
+//! 1. Bytes outside the views never leave.
+//! 2. Views of one storage arrive as views of one storage, and those that overlap still do.
+//! 3. Strides survive where the span is small or mostly covered. Other views are compacted.
+
+use std::ops::Range;
+
+use smallvec::SmallVec;
+
+use super::Attachment;
+use crate::device::Storage;
+use crate::memory::Buffer;
+use crate::tensor::{Layout, Tensor, TensorError};
+
+/// A span up to this size keeps its strides however little of it is covered.
+const SMALL_SPAN: usize = 8 << 10;
+/// A multiple of every element's size.
+const ANY_ELEMENT: usize = 16;
+
+/// The bytes to send for `views`, which share a storage. Rewrites their layouts to match.
+#[inline]
+pub(super) fn select(views: &mut [&mut Tensor]) -> Result<Attachment, TensorError> {
+    views[0].host_bytes()?;
+    match without_gaps(views) {
+        Some(range) => {
+            views
+                .iter_mut()
+                .for_each(|view| shift(view, range.start, 0));
+            Ok(Attachment::new(views[0].storage.clone(), range))
+        }
+        None => rebuild(views),
+    }
+}
+
+#[inline]
+fn is_empty(view: &Tensor) -> bool {
+    view.shape().contains(&0)
+}
+
+/// Moves a view so that what lay at byte `from` lies at byte `to`.
+#[inline]
+fn shift(view: &mut Tensor, from: usize, to: usize) {
+    let offset = match is_empty(view) {
+        true => 0,
+        false if from == to => return,
+        false => (view.byte_span().start - from + to) / view.dtype.size(),
+    };
+    view.layout.move_to(offset);
+}
+
+/// The one range that the views cover in full, if there is one. Sorts them by where they start.
+#[inline]
+fn without_gaps(views: &mut [&mut Tensor]) -> Option<Range<usize>> {
+    views.sort_unstable_by_key(|view| view.byte_span().start);
+    let mut covered: Option<Range<usize>> = None;
+    for view in views.iter().filter(|view| !is_empty(view)) {
+        let span = view.byte_span();
+        let covered = covered.get_or_insert(span.start..span.start);
+        let dense = view.is_contiguous() || view.layout.footprint().is_contiguous();
+        if !dense || span.start > covered.end || covered.start & (view.dtype.size() - 1) != 0 {
+            return None;
+        }
+        covered.end = covered.end.max(span.end);
+    }
+    Some(covered.unwrap_or(0..0))
+}
+
+/// One copy into the new storage.
+enum Step {
+    /// These elements keep their distances; byte `from` of the old storage goes to byte `to`.
+    InPlace {
+        elements: Layout,
+        size: usize,
+        from: usize,
+        to: usize,
+    },
+    /// These elements go one after another from byte `to` on.
+    Compacted {
+        elements: Layout,
+        size: usize,
+        to: usize,
+    },
+}
+
+/// Builds a new storage that holds the views, which are sorted, and zeros.
+fn rebuild(views: &mut [&mut Tensor]) -> Result<Attachment, TensorError> {
+    let source = views[0].storage.clone();
+    let (empty, mut views): (Vec<_>, Vec<_>) = views
+        .iter_mut()
+        .map(|view| &mut **view)
+        .partition(|view| is_empty(view));
+    empty.into_iter().for_each(|view| shift(view, 0, 0));
+    // Equal views become neighbours, so that each is copied once.
+    views.sort_by(|a, b| key(a).cmp(&key(b)));
+
+    let (mut steps, mut len) = (Vec::new(), 0usize);
+    let as_one = is_worth_keeping(&views);
+    let mut rest = &mut views[..];
+    while !rest.is_empty() {
+        let count = if as_one { rest.len() } else { chained(rest) };
+        let group = rest
+            .split_off_mut(..count)
+            .expect("a count within the views");
+        let keep = is_worth_keeping(group) || overlap(group);
+        let span = span(group);
+        let to = len.next_multiple_of(ANY_ELEMENT);
+        for equal in group.chunk_by_mut(|a, b| key(a) == key(b)) {
+            let size = equal[0].dtype.size();
+            if keep {
+                let (elements, from) = (equal[0].layout.footprint(), span.start);
+                steps.push(Step::InPlace {
+                    elements,
+                    size,
+                    from,
+                    to,
+                });
+                equal.iter_mut().for_each(|view| shift(view, from, to));
+                len = to + span.len();
+            } else {
+                let to = len.next_multiple_of(ANY_ELEMENT);
+                let (elements, layout) = compact(&equal[0].layout, to / size)?;
+                len = to + elements.numel() * size;
+                steps.push(Step::Compacted { elements, size, to });
+                equal
+                    .iter_mut()
+                    .for_each(|view| view.layout = layout.clone());
+            }
+        }
+    }
+
+    let source = source.as_bytes().expect("checked to be on the host");
+    let mut buffer = Buffer::zeros(len)?;
+    let target = buffer.as_mut_slice();
+    for step in steps {
+        match step {
+            Step::InPlace {
+                elements,
+                size,
+                from,
+                to,
+            } => {
+                let run = elements.run_len() * size;
+                elements.for_each_run(|start| {
+                    let start = start * size;
+                    target[start - from + to..][..run].copy_from_slice(&source[start..][..run]);
+                });
+            }
+            Step::Compacted { elements, size, to } => {
+                elements.gather(size, source, &mut target[to..])
+            }
+        }
+    }
+    Ok(Attachment::new(Storage::host(buffer), 0..len))
+}
+
+fn key(view: &Tensor) -> (usize, usize, &Layout) {
+    (view.byte_span().start, view.dtype.size(), &view.layout)
+}
+
+fn distinct<'a>(views: &'a [&mut Tensor]) -> impl Iterator<Item = &'a Tensor> {
+    views
+        .chunk_by(|a, b| key(a) == key(b))
+        .map(|equal| &*equal[0])
+}
+
+/// The bytes from the first view to the end of the last, starting where every dtype is aligned.
+fn span(views: &[&mut Tensor]) -> Range<usize> {
+    let widest = views
+        .iter()
+        .map(|view| view.dtype.size())
+        .max()
+        .unwrap_or(1);
+    let end = views
+        .iter()
+        .map(|view| view.byte_span().end)
+        .max()
+        .unwrap_or(0);
+    views[0].byte_span().start / widest * widest..end
+}
+
+fn is_worth_keeping(views: &[&mut Tensor]) -> bool {
+    let covered = distinct(views).map(|view| view.layout.footprint().numel() * view.dtype.size());
+    let covered = covered.fold(0, usize::saturating_add);
+    span(views).len() <= SMALL_SPAN.max(covered.saturating_mul(2))
+}
+
+/// How many of the first views have spans that reach into one another.
+fn chained(views: &[&mut Tensor]) -> usize {
+    let mut end = views[0].byte_span().end;
+    let mut reached = |span: Range<usize>| {
+        let reached = span.start < end;
+        end = end.max(span.end);
+        reached
+    };
+    views
+        .iter()
+        .take_while(|view| reached(view.byte_span()))
+        .count()
+}
+
+/// Whether two different views have a byte in common, as a row and a column of one matrix do.
+fn overlap(views: &[&mut Tensor]) -> bool {
+    if distinct(views).nth(1).is_none() {
+        return false;
+    }
+    let mut runs = Vec::new();
+    for view in distinct(views) {
+        let (elements, size) = (view.layout.footprint(), view.dtype.size());
+        let run = elements.run_len();
+        elements.for_each_run(|start| runs.push((start * size, (start + run) * size)));
+    }
+    runs.sort_unstable();
+    runs.windows(2).any(|pair| pair[1].0 < pair[0].1)
+}
+
+/// The elements to copy for a view, and its layout afterwards. What it only repeats is sent once.
+fn compact(view: &Layout, offset: usize) -> Result<(Layout, Layout), TensorError> {
+    let once = view
+        .axes()
+        .map(|(size, stride)| (if stride == 0 { 1 } else { size }, stride));
+    let elements = Layout::from_axes(once, view.offset())?;
+    let dense = Layout::contiguous(elements.shape())?;
+    let strides = view.strides().iter().zip(dense.strides());
+    let strides: SmallVec<[_; 4]> = strides
+        .map(|(&old, &new)| if old == 0 { 0 } else { new })
+        .collect();
+    let layout = Layout::new(view.shape(), &strides, offset)?;
+    Ok((elements, layout))
+}

@@ -1,0 +1,131 @@
+//! Reads a function's signature as a call, and refuses what cannot travel.
+
+use quote::{ToTokens, format_ident};
+use syn::visit::Visit;
+use syn::{
+    Error, FnArg, GenericArgument, Ident, Pat, PathArguments, PathSegment, Result, ReturnType,
+    Type, parse_quote,
+};
+
+/// Serde implements its traits for tuples up to this length.
+const MAX_ARGUMENTS: usize = 16;
+
+pub(crate) struct Signature {
+    pub(crate) takes_context: bool,
+    /// The parameters that travel.
+    pub(crate) names: Vec<Ident>,
+    pub(crate) types: Vec<Type>,
+    /// What the caller gets.
+    pub(crate) value: Type,
+    /// Whether that comes wrapped in a `Result`.
+    pub(crate) fallible: bool,
+}
+
+impl Signature {
+    pub(crate) fn read(signature: &syn::Signature) -> Result<Self> {
+        if !signature.generics.params.is_empty() {
+            return refuse(
+                &signature.generics,
+                "a #[function] cannot be generic: its callee must know the types",
+            );
+        }
+        if let Some(unsafety) = signature.unsafety {
+            return refuse(
+                unsafety,
+                "a #[function] cannot be unsafe: any member may call it",
+            );
+        }
+        let (mut takes_context, mut names, mut types) = (false, Vec::new(), Vec::new());
+        for (index, input) in signature.inputs.iter().enumerate() {
+            let FnArg::Typed(input) = input else {
+                return refuse(
+                    input,
+                    "a #[function] cannot take `self`: use `CallContext::state`",
+                );
+            };
+            check_owned(&input.ty)?;
+            if named(&input.ty, "CallContext").is_some() {
+                if index > 0 {
+                    return refuse(input, "`CallContext` must be the first parameter");
+                }
+                takes_context = true;
+                continue;
+            }
+            if names.len() == MAX_ARGUMENTS {
+                return refuse(
+                    input,
+                    "a #[function] takes at most 16 arguments: group some in a struct",
+                );
+            }
+            names.push(match &*input.pat {
+                Pat::Ident(pattern) => pattern.ident.clone(),
+                _ => format_ident!("argument_{index}"),
+            });
+            types.push((*input.ty).clone());
+        }
+        let returned = match &signature.output {
+            ReturnType::Default => parse_quote!(()),
+            ReturnType::Type(_, returned) => (**returned).clone(),
+        };
+        let result = named(&returned, "Result").map(ok_type);
+        let (fallible, value) = (result.is_some(), result.unwrap_or(returned));
+        check_owned(&value)?;
+        Ok(Self {
+            takes_context,
+            names,
+            types,
+            value,
+            fallible,
+        })
+    }
+}
+
+fn refuse<T>(what: impl ToTokens, why: &str) -> Result<T> {
+    Err(Error::new_spanned(what, why))
+}
+
+/// The last segment of a path type, if it has this name.
+fn named<'a>(ty: &'a Type, name: &str) -> Option<&'a PathSegment> {
+    match ty {
+        // A type that came through `macro_rules!` is wrapped in an invisible group.
+        Type::Group(group) => named(&group.elem, name),
+        Type::Path(path) => path
+            .path
+            .segments
+            .last()
+            .filter(|segment| segment.ident == name),
+        _ => None,
+    }
+}
+
+/// `T` of `Result<T, ..>`; an alias with no arguments is taken to mean `()`.
+fn ok_type(result: &PathSegment) -> Type {
+    match &result.arguments {
+        PathArguments::AngleBracketed(arguments) => match arguments.args.first() {
+            Some(GenericArgument::Type(ty)) => ty.clone(),
+            _ => parse_quote!(()),
+        },
+        _ => parse_quote!(()),
+    }
+}
+
+fn check_owned(ty: &Type) -> Result<()> {
+    struct Check(Result<()>);
+
+    impl Visit<'_> for Check {
+        fn visit_type_reference(&mut self, ty: &syn::TypeReference) {
+            self.0 = refuse(
+                ty,
+                "a reference cannot travel: use an owned type, such as `String` or `Tensor`",
+            );
+        }
+
+        fn visit_type_impl_trait(&mut self, ty: &syn::TypeImplTrait) {
+            self.0 = refuse(ty, "`impl Trait` cannot travel: name the type");
+        }
+    }
+
+    let mut check = Check(Ok(()));
+    check.visit_type(ty);
+    check.0
+}
