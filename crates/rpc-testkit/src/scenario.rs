@@ -1,0 +1,152 @@
+//! Runs a test's body in a process of its own, under a time limit.
+//!
+//! The test's thread only supervises. It executes the test binary again, filtered to the same
+//! test, and that process (the driver) reaches the same call and runs the body. Workers enter the
+//! same way. So a body may measure or fork its own process whatever other tests are running.
+
+use std::fs::{self, File};
+use std::os::unix::process::{CommandExt, parent_id};
+use std::path::{Path, PathBuf};
+use std::process::{self, Command, Stdio};
+use std::time::{Duration, Instant};
+use std::{env, io, thread};
+
+use rustix::process::{
+    Pid, Signal, WaitId, WaitIdOptions, kill_process_group, set_parent_process_death_signal, waitid,
+};
+use tracing_subscriber::EnvFilter;
+
+use crate::serve;
+use crate::wait::POLL;
+
+const TEST: &str = "RPC_TESTKIT_TEST";
+const FOLDER: &str = "RPC_TESTKIT_FOLDER";
+const PARENT: &str = "RPC_TESTKIT_PARENT";
+const LIMIT: Duration = Duration::from_secs(120);
+/// The driver's exit code on success. Zero would not do: a filter that matches no test gives it too.
+const PASSED: i32 = 42;
+
+/// Runs `body` as the driver, on a two-thread runtime, and fails the test after two minutes.
+///
+/// This must be the first thing the test does, since the driver and every worker repeat what
+/// comes before it.
+pub fn scenario(body: impl Future<Output = ()>) {
+    scenario_within(LIMIT, body);
+}
+
+/// [`scenario`] with another time limit.
+pub fn scenario_within(limit: Duration, body: impl Future<Output = ()>) {
+    enter(limit, || {
+        let runtime = serve::two_thread_runtime();
+        runtime.block_on(body);
+        runtime.shutdown_background();
+    });
+}
+
+/// [`scenario`] with no tokio runtime in the driver.
+pub fn scenario_blocking(body: impl FnOnce()) {
+    enter(LIMIT, body);
+}
+
+/// The temporary folder that stands in for the user's home and configuration folder.
+pub fn config_folder() -> PathBuf {
+    folder().join("config")
+}
+
+/// The temporary folder that this scenario's processes share.
+pub(crate) fn folder() -> PathBuf {
+    env::var_os(FOLDER).expect("not inside a scenario").into()
+}
+
+/// A command that enters the current scenario in a new process, which dies with the calling thread.
+pub(crate) fn child_command() -> Command {
+    test_command(&env::var(TEST).expect("not inside a scenario"))
+}
+
+fn test_command(test: &str) -> Command {
+    let mut command = Command::new(env::current_exe().expect("the test binary's path"));
+    command
+        .args([test, "--exact", "--nocapture", "--include-ignored", "-q"])
+        .env(TEST, test)
+        .env(PARENT, process::id().to_string());
+    command
+}
+
+fn enter(limit: Duration, body: impl FnOnce()) {
+    let Ok(parent) = env::var(PARENT) else {
+        return supervise(limit);
+    };
+    // A signal from the kernel also ends a frozen process, which could not watch a pipe.
+    set_parent_process_death_signal(Some(Signal::KILL)).expect("a parent-death signal");
+    assert_eq!(parent, parent_id().to_string(), "the parent is gone");
+    let filter = EnvFilter::try_from_default_env().unwrap_or_else(|_| EnvFilter::new("warn"));
+    tracing_subscriber::fmt()
+        .with_env_filter(filter)
+        .with_writer(io::stderr)
+        .with_ansi(false)
+        .init();
+    serve::exit_after_serving_if_worker();
+    body();
+    process::exit(PASSED);
+}
+
+fn supervise(limit: Duration) {
+    let folder = tempfile::tempdir().expect("a temporary folder");
+    let log = folder.path().join("output");
+    let mut driver = driver_command(folder.path(), &log)
+        .and_then(|mut command| command.spawn())
+        .expect("the driver starts");
+    let pid = Pid::from_child(&driver);
+
+    // The driver is reaped only after the kill, so that its id still names our process group.
+    let peek = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
+    let ended = || waitid(WaitId::Pid(pid), peek).expect("a child").is_some();
+    let deadline = Instant::now() + limit;
+    while !ended() && Instant::now() < deadline {
+        thread::sleep(POLL);
+    }
+    let in_time = ended();
+    kill_process_group(pid, Signal::KILL).expect("the scenario's processes end");
+    let status = driver.wait().expect("the driver's status");
+
+    let output = fs::read(log).expect("the scenario's output");
+    let output = String::from_utf8_lossy(&output);
+    print!("{output}");
+    assert!(in_time, "the scenario was still running after {limit:?}");
+    assert!(
+        status.code() == Some(PASSED),
+        "the scenario failed: {status}"
+    );
+    for library in ["rpc-core", "rpc-store"] {
+        let panicked = output.contains(&format!("panicked at crates/{library}/src"));
+        assert!(!panicked, "{library} panicked in the background");
+    }
+}
+
+/// The driver leads a process group, has its own secret and sees none of the user's settings.
+fn driver_command(folder: &Path, log: &Path) -> io::Result<Command> {
+    let mut command = test_command(thread::current().name().expect("a test's thread"));
+    for (name, _) in env::vars_os() {
+        let text = name.to_string_lossy();
+        let ours = ["TENSOR_RPC_", "MASTER_", "RANK", "WORLD_SIZE"];
+        if ours.iter().any(|prefix| text.starts_with(prefix)) {
+            command.env_remove(&name);
+        }
+    }
+    let config = folder.join("config");
+    fs::create_dir(&config)?;
+    let log = File::options().create(true).append(true).open(log)?;
+    command
+        .env(FOLDER, folder)
+        .env("HOME", &config)
+        .env("XDG_CONFIG_HOME", &config)
+        .env(
+            "TENSOR_RPC_SECRET",
+            format!("{:032x}", u128::from_le_bytes(rpc_core::store::nonce())),
+        )
+        .stdin(Stdio::null())
+        .stdout(log.try_clone()?)
+        .stderr(log)
+        .process_group(0);
+    Ok(command)
+}
