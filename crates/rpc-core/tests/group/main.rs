@@ -1,0 +1,23 @@
+//! Tests of whole groups, across real processes. Each module names the invariants it covers.
+#![cfg(target_os = "linux")]
+
+mod backpressure;
+mod bad_frames;
+mod bad_input;
+mod by_value;
+mod calls;
+mod deadlines;
+mod errors;
+mod footprint;
+mod fork;
+mod functions;
+mod keeping;
+mod links;
+mod liveness;
+mod nesting;
+mod overtaking;
+mod roster;
+mod shutdown;
+mod size;
+mod trust;
+mod views;
