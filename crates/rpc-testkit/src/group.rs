@@ -11,7 +11,7 @@ use rpc_core::{Agent, AgentBuilder, Transport};
 
 use crate::port::reserve_port;
 use crate::process::Process;
-use crate::proxy::Proxy;
+use crate::proxy::{Direction, Proxy};
 use crate::serve::{Failure, call_with_text, lost_in};
 use crate::worker::Worker;
 
@@ -85,6 +85,10 @@ impl GroupBuilder {
         let proxy = Proxy::default();
         let seat = |index: u32, proxied: bool| {
             let bind = reserve_port();
+            let inward = match index {
+                0 => Direction::ToDriver,
+                _ => Direction::ToWorker,
+            };
             Seat {
                 store: &store,
                 transport: self.transport,
@@ -95,7 +99,7 @@ impl GroupBuilder {
                     Ids::Assigned => None,
                 },
                 bind,
-                advertise: proxied.then(|| proxy.front(bind)),
+                advertise: proxied.then(|| proxy.front(bind, inward)),
             }
         };
 

@@ -13,13 +13,22 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::watch;
 use tokio::task::JoinHandle;
 
-/// One of the two streams of a connection.
+/// One of the two streams between the driver and a worker, whichever of them dialled.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Direction {
-    /// From the side that dialled to the side that listens.
-    Inbound,
-    /// From the side that listens to the side that dialled.
-    Outbound,
+    /// What the driver sends.
+    ToWorker,
+    /// What the worker sends.
+    ToDriver,
+}
+
+impl Direction {
+    fn reversed(self) -> Self {
+        match self {
+            Self::ToWorker => Self::ToDriver,
+            Self::ToDriver => Self::ToWorker,
+        }
+    }
 }
 
 /// Forwards connections on the driver's runtime. A fault applies to all of them, old and new.
@@ -42,8 +51,9 @@ struct State {
 }
 
 impl Proxy {
-    /// Listens on a new loopback address, and forwards what arrives there to `target`.
-    pub fn front(&self, target: SocketAddr) -> SocketAddr {
+    /// Listens on a new loopback address, and forwards what arrives there to `target`, which
+    /// counts as direction `inward`.
+    pub fn front(&self, target: SocketAddr, inward: Direction) -> SocketAddr {
         let listen = || {
             let listener = std::net::TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
             listener.set_nonblocking(true)?;
@@ -55,7 +65,7 @@ impl Proxy {
             while let Ok((dialler, _)) = listener.accept().await {
                 let mut state = proxy.state.lock();
                 state.accepted += 1;
-                let connection = tokio::spawn(proxy.clone().connect(dialler, target));
+                let connection = tokio::spawn(proxy.clone().connect(dialler, target, inward));
                 state.connections.push(connection);
             }
         });
@@ -139,15 +149,20 @@ impl Proxy {
         self.state.lock().held
     }
 
-    async fn connect(self, mut dialler: TcpStream, target: SocketAddr) -> io::Result<()> {
+    async fn connect(
+        self,
+        mut dialler: TcpStream,
+        target: SocketAddr,
+        inward: Direction,
+    ) -> io::Result<()> {
         let mut listener = TcpStream::connect(target).await?;
         dialler.set_nodelay(true)?;
         listener.set_nodelay(true)?;
         let (from_dialler, to_dialler) = dialler.split();
         let (from_listener, to_listener) = listener.split();
         tokio::try_join!(
-            self.pump(Direction::Inbound, from_dialler, to_listener),
-            self.pump(Direction::Outbound, from_listener, to_dialler),
+            self.pump(inward, from_dialler, to_listener),
+            self.pump(inward.reversed(), from_listener, to_dialler),
         )?;
         Ok(())
     }

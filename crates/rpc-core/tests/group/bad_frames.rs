@@ -14,7 +14,7 @@ use crate::functions::{Gate, add, assert_recovers, echo_all, note_with, proxied_
 on_every_link!(data_nested_too_deep_is_an_error_and_not_a_crash);
 between_processes!(a_receiver_refuses_a_message_over_its_own_limit);
 
-const DIRECTIONS: [Direction; 2] = [Direction::Inbound, Direction::Outbound];
+const DIRECTIONS: [Direction; 2] = [Direction::ToWorker, Direction::ToDriver];
 
 #[test]
 fn a_wrecked_frame_costs_its_connection_and_no_other() {
@@ -78,12 +78,12 @@ async fn damage_every_position(direction: Direction) {
 
 #[test]
 fn damage_anywhere_in_a_call_leaves_both_workers_usable() {
-    scenario(damage_every_position(Direction::Inbound));
+    scenario(damage_every_position(Direction::ToWorker));
 }
 
 #[test]
 fn damage_anywhere_in_a_reply_leaves_both_workers_usable() {
-    scenario(damage_every_position(Direction::Outbound));
+    scenario(damage_every_position(Direction::ToDriver));
 }
 
 #[derive(Serialize, Deserialize)]

@@ -273,7 +273,8 @@ fn the_best_link_that_both_sides_allow_is_chosen() {
             let shared = Usage::is_shared_memory(reply.as_bytes().unwrap());
             assert_eq!(shared, transport == Transport::SharedMemory, "{name}");
         }
-        let forwarded = [Direction::Inbound, Direction::Outbound].map(|d| group.proxy.forwarded(d));
+        let forwarded =
+            [Direction::ToWorker, Direction::ToDriver].map(|d| group.proxy.forwarded(d));
         assert!(
             (2 * MIB..3 * MIB).contains(&forwarded.iter().sum()),
             "{forwarded:?}"

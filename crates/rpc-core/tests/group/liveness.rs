@@ -176,6 +176,22 @@ fn a_broken_link_fails_its_calls_and_is_dialled_again() {
 }
 
 #[test]
+fn a_peer_that_answers_between_cuts_is_never_declared_dead() {
+    scenario(async {
+        let builder = watchful_group(Transport::Tcp).worker(watchful("server").proxied());
+        let group = builder.linked().await;
+        // The link is down nearly all the time, but never for long.
+        for _ in 0..15 {
+            group.proxy.stall();
+            group.proxy.cut().await;
+            sleep(HEARTBEAT / 10).await;
+            group.proxy.heal();
+            assert_recovers(&group, "server").await;
+        }
+    });
+}
+
+#[test]
 fn a_link_that_goes_silent_fails_its_calls_within_the_heartbeat_limit() {
     scenario(async {
         let builder = watchful_group(Transport::Tcp).worker(watchful("server").proxied());

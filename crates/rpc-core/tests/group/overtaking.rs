@@ -58,7 +58,7 @@ fn a_small_call_overtakes_a_large_argument_or_reply_that_is_held() {
 fn a_small_call_overtakes_a_large_payload_that_is_not_a_tensor() {
     scenario(async {
         let group = proxied_pair().linked().await;
-        let sent = || group.proxy.forwarded(Direction::Inbound);
+        let sent = || group.proxy.forwarded(Direction::ToWorker);
         group.proxy.throttle(2 * MIB);
         let large = group.call("server", text_len("x".repeat(LARGE)));
         until("the transfer to begin", || sent() > MIB / 4).await;

@@ -82,7 +82,7 @@ fn the_secret_never_crosses_a_link_and_a_recorded_connection_cannot_be_replayed(
                 .saw(env::var("TENSOR_RPC_SECRET").unwrap().as_bytes())
         );
 
-        let recording = group.proxy.recorded(Direction::Inbound);
+        let recording = group.proxy.recorded(Direction::ToWorker);
         group.proxy.cut().await;
         assert_hangs_up_on(group.address_of("server").unwrap(), &recording).await;
         assert_eq!(settled(|| event::count("first run")).await, 1);
@@ -159,7 +159,7 @@ fn a_record_of_an_earlier_run_never_counts_as_joined() {
                 .join_timeout(Duration::from_secs(1))
                 .join()
                 .await;
-            let error = alone.err().expect("it joined a group that is gone");
+            let error = alone.expect_err("it joined a group that is gone");
             assert!(
                 matches!(error, JoinError::Roster(RosterError::TimedOut { .. })),
                 "{error}"

@@ -5,7 +5,7 @@ use proptest::prelude::{Strategy, any};
 use proptest::strategy::ValueTree;
 use proptest::test_runner::TestRunner;
 use rpc_core::{DType, Tensor, Transport, function};
-use rpc_testkit::{Direction, KIB, MIB, between_processes, on_every_link, pair, pattern, scenario};
+use rpc_testkit::{Direction, KIB, MIB, on_every_link, pair, pattern, scenario};
 
 use crate::functions::{echo, echo_all, exchange, note_with, proxied_pair};
 
@@ -13,8 +13,8 @@ on_every_link!(
     small_or_mostly_covered_views_keep_their_strides,
     sharing_within_a_message_survives,
     random_views_keep_their_values,
+    gaps_are_zeroed_and_sparse_views_compacted,
 );
-between_processes!(gaps_are_zeroed_and_sparse_views_compacted);
 
 /// A matrix of four-byte elements with no zero byte.
 fn matrix(rows: usize, columns: usize) -> Tensor {
@@ -159,7 +159,7 @@ fn the_bytes_sent_follow_the_view_and_not_its_storage() {
         let group = proxied_pair().linked().await;
         let base = matrix(1000, 1000);
         let sent = || {
-            [Direction::Inbound, Direction::Outbound]
+            [Direction::ToWorker, Direction::ToDriver]
                 .map(|d| group.proxy.forwarded(d))
                 .iter()
                 .sum::<usize>()
