@@ -1,9 +1,13 @@
 //! Invariant 2: waiting holds no thread, so calls nest to any depth; at the thread cap they fail.
 
+use std::time::Duration;
+
 use anyhow::Result;
 use futures::future::try_join_all;
 use rpc_core::{CallContext, CallErrorKind, Tensor, Transport, function};
-use rpc_testkit::{Flavor, Group, Worker, between_processes, on_every_link, pair, settled};
+use rpc_testkit::{
+    Flavor, Group, Worker, between_processes, on_every_link, pair, settled, until_within,
+};
 
 use crate::functions::{Gate, assert_answers, block_at, bounce, wait_at};
 
@@ -58,11 +62,9 @@ async fn waiting_async_handlers_hold_no_threads(transport: Transport) {
         .map(|_| group.call("a", wait_at("gate".into())))
         .collect();
     Gate("gate").reached(200).await;
-    assert!(
-        usage.threads() <= idle + 4,
-        "{idle} grew to {}",
-        usage.threads()
-    );
+    // The burst may start spare threads, which end after a while. Held ones would stay.
+    let few = || usage.threads() <= idle + 4;
+    until_within(Duration::from_secs(30), "the threads to end", few).await;
     Gate("gate").open();
     try_join_all(replies).await.unwrap();
 }
