@@ -29,6 +29,7 @@ pub(crate) fn run(program: &Path) -> Result<()> {
     let port = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?
         .local_addr()?
         .port();
+    let secret = throwaway_secret();
     let start = |name, rank, output| {
         let process = Command::new(program)
             .arg(name)
@@ -36,7 +37,7 @@ pub(crate) fn run(program: &Path) -> Result<()> {
             .env("WORLD_SIZE", "2")
             .env("MASTER_ADDR", Ipv4Addr::LOCALHOST.to_string())
             .env("MASTER_PORT", port.to_string())
-            .envs([throwaway_secret()])
+            .envs([secret.clone()])
             .stdout(output)
             .spawn()?;
         anyhow::Ok(Worker { name, process })
