@@ -129,3 +129,35 @@ fn check_owned(ty: &Type) -> Result<()> {
     check.visit_type(ty);
     check.0
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn what_cannot_travel_is_refused_with_the_reason() {
+        let many = format!("fn f({})", "_: u8, ".repeat(17));
+        for (signature, reason) in [
+            ("fn f(text: &str)", "a reference cannot travel"),
+            (
+                "fn f() -> Result<Vec<&'static str>>",
+                "a reference cannot travel",
+            ),
+            ("fn f() -> impl Send", "`impl Trait` cannot travel"),
+            ("fn f<T>(value: T)", "cannot be generic"),
+            ("unsafe fn f()", "cannot be unsafe"),
+            ("fn f(&self)", "cannot take `self`"),
+            (
+                "fn f(n: u8, cx: CallContext)",
+                "must be the first parameter",
+            ),
+            (&many, "at most 16 arguments"),
+        ] {
+            let error = Signature::read(&syn::parse_str(signature).unwrap()).err();
+            assert!(
+                error.is_some_and(|error| error.to_string().contains(reason)),
+                "{signature}"
+            );
+        }
+    }
+}

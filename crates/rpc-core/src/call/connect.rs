@@ -20,7 +20,7 @@ use crate::wire::{Frame, Kind};
 const DOUBT: Duration = Duration::from_millis(500);
 /// The side that was dialled waits this long before it dials back: the other is likely to be quicker,
 /// and may be the only one that can get through.
-const HEAD_START: Duration = Duration::from_millis(100);
+const HEAD_START: Duration = Duration::from_millis(300);
 /// One attempt at a link. It is the heartbeat limit that ends the attempts.
 const ATTEMPT: Duration = Duration::from_secs(5);
 const PAUSES: std::ops::RangeInclusive<Duration> =
@@ -217,6 +217,7 @@ impl Hub {
             return session.link.close();
         }
         (state.session, state.last_link) = (Some(session.clone()), name);
+        peer.heard.store(true, SeqCst);
         let accounts = state.outbox.link_up();
         drop(state);
         self.end_doubt(peer);

@@ -42,7 +42,7 @@ struct State {
     /// How many plain handlers are running, and how many are waiting in our API.
     running: usize,
     waiting: usize,
-    /// How many threads are starting a slow async handler.
+    /// How many threads are starting an async handler without a lease.
     starting: usize,
     places: usize,
     max_threads: usize,
@@ -55,7 +55,7 @@ struct State {
 pub(super) enum Seat {
     None,
     Plain,
-    SlowAsync,
+    Async,
 }
 
 /// What a handler thread is to do next.
@@ -212,7 +212,7 @@ impl Hub {
     ) -> Order {
         let mut state = self.handlers.state.lock();
         state.running -= usize::from(left == Seat::Plain);
-        state.starting -= usize::from(left == Seat::SlowAsync);
+        state.starting -= usize::from(left == Seat::Async);
         let is_scout = *state.scout.get_or_insert(me.id()) == me.id();
         if is_scout {
             state.errand = None;
@@ -230,19 +230,18 @@ impl Hub {
             return Order::Park;
         };
         state.moved = true;
-        let quick = job.function.is_quick();
-        let seat = match (job.is_plain(), quick) {
+        let lease = is_scout && job.function.is_quick() && self.leases.ask(now);
+        let seat = match (job.is_plain(), lease) {
             (true, _) if state.running + state.waiting >= state.max_threads => {
                 return Order::Refuse(job);
             }
             (false, false) if state.starting >= state.cores => return Order::Spawn(job),
             (true, _) => Seat::Plain,
-            (false, false) => Seat::SlowAsync,
+            (false, false) => Seat::Async,
             (false, true) => Seat::None,
         };
         state.running += usize::from(seat == Seat::Plain);
-        state.starting += usize::from(seat == Seat::SlowAsync);
-        let lease = is_scout && quick && self.leases.ask(now);
+        state.starting += usize::from(seat == Seat::Async);
         match lease {
             true => state.errand = Some(job.function),
             false => state.resign(me.id()),

@@ -2,7 +2,7 @@
 
 use std::any::{Any, TypeId};
 use std::io;
-use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
@@ -74,6 +74,8 @@ pub(super) struct Peer {
     /// Told when `ready` may have a new answer.
     pub(super) changed: Notify,
     pub(super) patience: Patience,
+    /// Whether the peer has sent anything or opened a link since the last heartbeat.
+    pub(super) heard: AtomicBool,
 }
 
 pub(super) struct PeerState {
@@ -133,6 +135,7 @@ impl Peer {
             turn: tokio::sync::Mutex::default(),
             changed: Notify::new(),
             patience: Patience::default(),
+            heard: AtomicBool::new(false),
         }
     }
 

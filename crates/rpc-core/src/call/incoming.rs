@@ -31,7 +31,12 @@ impl Hub {
     ) -> Result<(), Malformed> {
         let mut frame = Parsed::new(frame)?;
         let (id, body) = (frame.header.call, frame.body);
-        let served = || session.inbox.lock().calls.get(&id).cloned();
+        // The call may have been answered already, which is no error.
+        let steer = |change: fn(&Served)| {
+            let served = session.inbox.lock().calls.get(&id).cloned();
+            served.as_deref().map(change);
+            Ok(())
+        };
         match frame.header.kind {
             Kind::Request => {
                 let Some(responder) = self.admit(session, &mut frame, now)? else {
@@ -83,9 +88,12 @@ impl Hub {
                 hub.part_with(&session.peer, standing);
                 Ok(())
             }),
-            Kind::Cancel => Ok(served().iter().for_each(|served| served.cancel())),
-            Kind::Detach => Ok(served().iter().for_each(|served| served.detach())),
-            Kind::Ping => Ok(session.signal(Frame::signal(Kind::Heartbeat, 0))),
+            Kind::Cancel => steer(Served::cancel),
+            Kind::Detach => steer(Served::detach),
+            Kind::Ping => {
+                session.signal(Frame::signal(Kind::Heartbeat, 0));
+                Ok(())
+            }
             Kind::Heartbeat => Ok(()),
         }
     }

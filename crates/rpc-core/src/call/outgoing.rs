@@ -136,7 +136,7 @@ impl Hub {
         };
         // Takes the link from the I/O thread, which would otherwise be woken for every reply.
         let polls = pace == Pace::Batched
-            && (departure.id % POLL_EVERY == 0 || !session.handoff.is_awake());
+            && (departure.id.is_multiple_of(POLL_EVERY) || !session.handoff.is_awake());
         if let Some(account) = self.depart(session, departure, pace, now) {
             self.drain(&session.peer, account);
         }

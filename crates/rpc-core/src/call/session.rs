@@ -38,8 +38,6 @@ pub(super) struct Session {
     pub(super) fallbacks: Option<Fallbacks>,
     pub(super) inbox: Mutex<Inbox>,
     pub(super) ended: AtomicBool,
-    /// Whether anything has come in since the last heartbeat.
-    pub(super) heard: AtomicBool,
     /// Whether anyone has polled since the last tick.
     pub(super) polled: AtomicBool,
     /// Whether a frame may be waiting for its batch.
@@ -72,11 +70,7 @@ impl Session {
         fallbacks: Option<Fallbacks>,
     ) -> Self {
         let (inbox, ended, polled, batching) = Default::default();
-        let (link, handoff, heard) = (
-            ends.link,
-            Handoff::new(ends.reader, bell),
-            AtomicBool::new(true),
-        );
+        let (link, handoff) = (ends.link, Handoff::new(ends.reader, bell));
         Self {
             name,
             peer,
@@ -85,7 +79,6 @@ impl Session {
             fallbacks,
             inbox,
             ended,
-            heard,
             polled,
             batching,
         }
@@ -176,7 +169,7 @@ impl Hub {
         match outcome {
             Ok(false) => Seen::Nothing,
             Ok(true) => {
-                session.heard.store(true, Relaxed);
+                session.peer.heard.store(true, Relaxed);
                 seen
             }
             Err(error) => {

@@ -241,9 +241,7 @@ impl Hub {
         if peer.info.id() == self.own_id {
             return;
         }
-        let heard = session
-            .as_ref()
-            .map_or(!dialling, |session| session.heard.swap(false, Relaxed));
+        let heard = peer.heard.swap(false, Relaxed) || session.is_none() && !dialling;
         if silence.check(heard, self.watch.pulse) {
             let limit = self.settings.heartbeat_timeout;
             let reason = match session {

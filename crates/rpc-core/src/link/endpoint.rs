@@ -23,10 +23,11 @@ use crate::error::JoinError;
 use crate::id::{Transport, WorkerId};
 use crate::settings::Settings;
 
+type Door = mpsc::UnboundedSender<Visitor>;
+
 /// The agents of this process that take local links, by process id and incarnation. A forked child
 /// inherits the table, and must not find its parent's agents there.
-static LOCAL: Mutex<BTreeMap<(u32, [u8; 16]), mpsc::UnboundedSender<Visitor>>> =
-    Mutex::new(BTreeMap::new());
+static LOCAL: Mutex<BTreeMap<(u32, [u8; 16]), Door>> = Mutex::new(BTreeMap::new());
 
 /// What a worker publishes in the roster.
 #[derive(Clone, PartialEq, prost::Message)]
@@ -51,10 +52,7 @@ pub(crate) struct Listeners {
     #[cfg(memfd)]
     unix: Option<CloseOnFork<tokio::net::UnixListener>>,
     local: Option<LocalEntry>,
-    visitors: (
-        mpsc::UnboundedSender<Visitor>,
-        mpsc::UnboundedReceiver<Visitor>,
-    ),
+    visitors: (Door, mpsc::UnboundedReceiver<Visitor>),
 }
 
 struct LocalEntry([u8; 16]);
@@ -65,7 +63,7 @@ impl Drop for LocalEntry {
     }
 }
 
-pub(super) fn find_local(incarnation: [u8; 16]) -> Option<mpsc::UnboundedSender<Visitor>> {
+pub(super) fn find_local(incarnation: [u8; 16]) -> Option<Door> {
     LOCAL
         .lock()
         .get(&(std::process::id(), incarnation))
@@ -220,7 +218,7 @@ impl Endpoint {
         self: Arc<Self>,
         accept: impl FnMut(&mut Context<'_>) -> Poll<io::Result<(S, A)>>,
         wrap: fn(S) -> Connection,
-        door: mpsc::UnboundedSender<Visitor>,
+        door: Door,
     ) {
         net::admit_all(accept, |mut stream| {
             let (this, door) = (self.clone(), door.clone());

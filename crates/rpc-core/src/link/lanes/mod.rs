@@ -9,6 +9,7 @@ mod outgoing;
 
 use std::io;
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
@@ -28,6 +29,9 @@ impl<S: AsyncRead + AsyncWrite + Send + Unpin> Stream for S {}
 
 /// An authenticated connection that belongs to an open link.
 pub(crate) type Lane = Box<dyn Stream>;
+
+/// When a peer closes or dies, a lane may show it first. The link's last frames get this long to come in.
+const GRACE: Duration = Duration::from_millis(100);
 
 /// Precedes each piece: its transfer, its number in that transfer, and its length.
 type PieceHead = [u64; 3];
@@ -119,6 +123,7 @@ impl Lanes {
         if let Some(tasks) = &mut *self.tasks.lock() {
             let task = async move {
                 let Err(error) = carry.await;
+                tokio::time::sleep(GRACE).await;
                 socket.fail_with_lane(error.to_string());
             };
             tasks.spawn_on(task, &self.runtime);

@@ -1,0 +1,205 @@
+//! Tensors within one process: making, viewing, writing, and moving to a device of another crate.
+
+use std::sync::Arc;
+
+use rpc_core::device::{Converter, DeviceError, DeviceMemory};
+use rpc_core::store::{MemoryStore, Secret};
+use rpc_core::{Agent, Call, CallErrorKind, DType, Device, Storage, Tensor, TensorError};
+
+fn matrix() -> Tensor {
+    Tensor::from_vec((0..6).collect::<Vec<i32>>(), &[2, 3]).unwrap()
+}
+
+#[test]
+fn views_show_the_right_elements_and_share_the_storage() {
+    let x = matrix();
+    let cases: [(_, &[usize], &[i32]); 8] = [
+        (x.narrow(1, 1, 2), &[2, 2], &[1, 2, 4, 5]),
+        (x.narrow(0, 2, 0), &[0, 3], &[]),
+        (x.select(0, 1), &[3], &[3, 4, 5]),
+        (x.step(1, 2), &[2, 2], &[0, 2, 3, 5]),
+        (x.step(1, usize::MAX), &[2, 1], &[0, 3]),
+        (x.transpose(0, 1), &[3, 2], &[0, 3, 1, 4, 2, 5]),
+        (
+            x.select(0, 1).unwrap().reshape(&[3, 1]),
+            &[3, 1],
+            &[3, 4, 5],
+        ),
+        (
+            x.narrow(1, 2, 1).unwrap().expand(&[1, 2, 2]),
+            &[1, 2, 2],
+            &[2, 2, 5, 5],
+        ),
+    ];
+    for (view, shape, values) in cases {
+        let view = view.unwrap();
+        assert_eq!(
+            (view.shape(), &view.to_vec::<i32>().unwrap()[..]),
+            (shape, values)
+        );
+        assert!(view.shares_storage(&x));
+    }
+}
+
+#[test]
+fn what_does_not_fit_is_an_error_that_names_it() {
+    let x = matrix();
+    let view = |shape: &[usize], strides: &[usize], offset| {
+        Tensor::from_storage(x.storage().clone(), DType::I32, shape, strides, offset)
+    };
+    for (outcome, cause) in [
+        (
+            Tensor::from_vec(vec![1u8; 5], &[2, 3]),
+            "has 6 elements, but 5 were given",
+        ),
+        (
+            Tensor::from_bytes(&[0; 6], DType::F32, &[1]),
+            "but 1.5 were given",
+        ),
+        (Tensor::zeros(DType::F32, &[usize::MAX, 2]), "too large"),
+        (Tensor::zeros(DType::U8, &[1 << 56]), "cannot allocate"),
+        (Tensor::zeros(DType::U8, &[1; 65]), "over the limit of 64"),
+        (x.narrow(1, 2, usize::MAX), "dimension 1 has size 3"),
+        (x.select(2, 0), "no dimension 2"),
+        (x.step(0, 0), "above zero"),
+        (x.permute(&[0, 0]), "not an order"),
+        (x.reshape(&[4]), "cannot become [4]"),
+        (x.expand(&[4, 3]), "cannot expand"),
+        (view(&[2, 3], &[3, 1], 1), "needs 28 bytes"),
+        (view(&[3], &[usize::MAX], 0), "too large"),
+    ] {
+        let error = outcome.unwrap_err().to_string();
+        assert!(error.contains(cause), "{error}");
+    }
+    assert_eq!(
+        x.as_slice::<f32>().unwrap_err().to_string(),
+        "the tensor holds i32, not f32"
+    );
+    assert_eq!(
+        x.transpose(0, 1).unwrap().as_slice::<i32>(),
+        Err(TensorError::NotContiguous)
+    );
+    assert_eq!(
+        Tensor::from_bytes(&[2], DType::Bool, &[])
+            .unwrap()
+            .item::<bool>(),
+        Err(TensorError::NotBool)
+    );
+}
+
+#[test]
+fn a_write_copies_only_what_is_shared_or_foreign() {
+    let mut x = matrix();
+    let address = x.as_slice::<i32>().unwrap().as_ptr();
+    assert_eq!(x.as_mut_slice::<i32>().unwrap().as_ptr(), address);
+    let row = x.select(0, 0).unwrap();
+    x.as_mut_slice::<i32>().unwrap()[0] = 9;
+    assert_eq!(row.to_vec::<i32>().unwrap(), [0, 1, 2]);
+
+    let bytes: Arc<[u8]> = Arc::new([1, 2]);
+    let mut foreign =
+        Tensor::from_storage(Storage::from_owner(bytes.clone()), DType::U8, &[2], &[1], 0).unwrap();
+    assert_eq!(foreign.as_bytes().unwrap().as_ptr(), bytes.as_ptr());
+    foreign.as_bytes_mut().unwrap()[0] = 9;
+    assert_eq!(
+        (foreign.as_bytes().unwrap(), &bytes[..]),
+        (&[9, 2][..], &[1, 2][..])
+    );
+    assert_eq!(Arc::strong_count(&bytes), 1);
+}
+
+#[test]
+fn misaligned_foreign_memory_is_refused() {
+    struct Odd(Tensor);
+    impl AsRef<[u8]> for Odd {
+        fn as_ref(&self) -> &[u8] {
+            &self.0.as_bytes().unwrap()[1..]
+        }
+    }
+    let view = Tensor::from_storage(
+        Storage::from_owner(Odd(matrix())),
+        DType::I32,
+        &[2],
+        &[1],
+        0,
+    );
+    assert_eq!(view, Err(TensorError::Misaligned(DType::I32)));
+}
+
+/// A kind of device that this crate adds from outside.
+struct Shelf;
+
+struct OnShelf(Device, Vec<u8>);
+
+rpc_core::register_converter!(Shelf);
+
+impl DeviceMemory for OnShelf {
+    fn device(&self) -> Device {
+        self.0
+    }
+
+    fn size(&self) -> usize {
+        self.1.len()
+    }
+}
+
+impl Converter for Shelf {
+    fn kind(&self) -> &'static str {
+        "shelf"
+    }
+
+    fn device_count(&self) -> Result<u32, DeviceError> {
+        Ok(2)
+    }
+
+    fn download(&self, storage: &Storage) -> Result<Storage, DeviceError> {
+        let OnShelf(_, bytes) = storage.device_memory().unwrap();
+        Ok(Tensor::from_slice(bytes, &[bytes.len()])
+            .unwrap()
+            .storage()
+            .clone())
+    }
+
+    fn upload(&self, host: &Storage, device: Device) -> Result<Storage, DeviceError> {
+        Ok(Storage::from_device(OnShelf(
+            device,
+            host.as_bytes().unwrap().to_vec(),
+        )))
+    }
+}
+
+#[test]
+fn a_device_from_another_crate_is_found_and_used() {
+    let shelf: Device = " Shelf:1\n".parse().unwrap();
+    let x = matrix().transpose(0, 1).unwrap();
+    let shelved = x.to_device(shelf).unwrap();
+    assert_eq!(format!("{shelved:?}"), "Tensor(i32[3, 2], shelf:1)");
+    assert_eq!(shelved.to_vec::<i32>(), Err(TensorError::NotOnHost(shelf)));
+    assert_eq!(shelved.to_device("cpu".parse().unwrap()).unwrap(), x);
+    assert!(
+        x.to_device(Device::new("shelf", 2))
+            .unwrap_err()
+            .to_string()
+            .contains("there is no shelf:2")
+    );
+    assert_eq!(
+        "cuda:0".parse::<Device>(),
+        Err(DeviceError::UnknownKind("cuda".to_owned()))
+    );
+
+    let builder = Agent::builder("solo")
+        .world_size(1)
+        .rank(0)
+        .store(Arc::new(MemoryStore::new()));
+    let agent = builder
+        .secret(Secret::new("test").unwrap())
+        .join_blocking()
+        .unwrap();
+    let error = agent
+        .call_blocking("solo", Call::<()>::by_name("any", (shelved,)))
+        .unwrap_err();
+    assert!(
+        matches!(error.kind(), CallErrorKind::Encode(cause) if cause.contains("shelf:1")),
+        "{error}"
+    );
+}
