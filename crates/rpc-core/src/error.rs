@@ -131,16 +131,20 @@ impl CallErrorKind {
         self.ran(false)
     }
 
+    #[cold]
     pub(crate) fn ran(self, may_have_run: bool) -> Failure {
         let kind = self;
-        Failure { kind, may_have_run }
+        Failure(Box::new(Cause { kind, may_have_run }))
     }
 }
 
 /// A [`CallError`] that does not yet name its peer and function.
 #[doc(hidden)]
 #[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
-pub struct Failure {
+pub struct Failure(pub(crate) Box<Cause>);
+
+#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+pub(crate) struct Cause {
     pub(crate) kind: CallErrorKind,
     pub(crate) may_have_run: bool,
 }
@@ -169,7 +173,7 @@ struct CallErrorData {
 impl CallError {
     /// Why the call failed.
     pub fn kind(&self) -> &CallErrorKind {
-        &self.0.failure.kind
+        &self.0.failure.0.kind
     }
 
     /// The callee's name or, if the group has no such worker, what was asked for.
@@ -184,7 +188,7 @@ impl CallError {
 
     /// False only if the function certainly did not start, so that calling again is safe.
     pub fn may_have_run(&self) -> bool {
-        self.0.failure.may_have_run
+        self.0.failure.0.may_have_run
     }
 }
 

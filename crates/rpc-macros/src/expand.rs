@@ -50,6 +50,7 @@ pub(crate) fn function(name: Option<LitStr>, item: ItemFn) -> Result<TokenStream
         ),
         None => (quote!(plain), serve),
     };
+    let own_context = takes_context.then(|| quote!(let #cx = ::core::clone::Clone::clone(#cx);));
 
     Ok(quote! {
         #(#docs)*
@@ -65,7 +66,10 @@ pub(crate) fn function(name: Option<LitStr>, item: ItemFn) -> Result<TokenStream
             #sig #block
 
             ::rpc_core::__private::inventory::submit! {
-                ::rpc_core::__private::Function::#kind(#name, ::core::module_path!(), |#cx, #message| #serve)
+                ::rpc_core::__private::Function::#kind(#name, ::core::module_path!(), |#cx, #message| {
+                    #own_context
+                    #serve
+                })
             }
         };
     })

@@ -15,6 +15,7 @@ use serde::de::DeserializeOwned;
 
 use self::life::Life;
 use crate::call::{Call, Hub, LinkStatus, Reply, block_on};
+use crate::device::Storage;
 use crate::error::{CallError, CallErrorKind, ShutdownError};
 use crate::id::{ToWorker, WorkerInfo};
 use crate::tensor::{DType, Tensor};
@@ -108,7 +109,7 @@ impl Agent {
         let buffer = hub
             .allocate_for(to, Tensor::size_for(dtype, shape).map_err(fail)?)
             .await?;
-        Tensor::filling(buffer, dtype, shape).map_err(fail)
+        Tensor::filling(Storage::host(buffer), dtype, shape).map_err(fail)
     }
 
     /// Goes on serving until every worker has called this and no call is left anywhere, and then stops.

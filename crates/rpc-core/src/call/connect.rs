@@ -27,7 +27,7 @@ const PAUSES: std::ops::RangeInclusive<Duration> =
     Duration::from_millis(5)..=Duration::from_millis(200);
 
 pub(super) fn fail_all(
-    slots: impl IntoIterator<Item = Arc<Slot>>,
+    slots: impl IntoIterator<Item = Slot>,
     kind: &CallErrorKind,
     may_have_run: bool,
 ) {
@@ -207,9 +207,9 @@ impl Hub {
         }
         let session = Arc::new(Session::new(
             name,
+            self.clone(),
             peer.clone(),
             ends,
-            self.watch.bell(peer.info.id()),
             fallbacks,
         ));
         let mut state = peer.state.lock();
@@ -250,7 +250,9 @@ impl Hub {
         drop(state);
 
         session.link.close();
-        self.cancel_served(session, |served| !served.is_detached());
+        self.cancel_served(peer, |served| {
+            served.session.has_ended() && !served.is_detached()
+        });
         if refusal.is_some() {
             self.end_doubt(peer);
         } else {

@@ -10,7 +10,6 @@ use std::time::Instant;
 use futures_util::task::AtomicWaker;
 use serde::de::DeserializeOwned;
 
-use super::hub::Hub;
 use super::outgoing::WhenFull;
 use super::session::Session;
 use super::{Call, Reply};
@@ -33,7 +32,6 @@ pub(super) fn with_current<T>(act: impl FnOnce(Option<&Served>) -> T) -> T {
 
 /// A call that came in, from its arrival until its answer is sent.
 pub(super) struct Served {
-    pub(super) hub: Arc<Hub>,
     pub(super) session: Arc<Session>,
     pub(super) id: u64,
     pub(super) depth: u16,
@@ -46,17 +44,11 @@ pub(super) struct Served {
 
 impl Served {
     #[inline]
-    pub(super) fn new(
-        hub: Arc<Hub>,
-        session: Arc<Session>,
-        request: &mut Parsed<'_>,
-        now: Moment,
-    ) -> Self {
+    pub(super) fn new(session: Arc<Session>, request: &mut Parsed<'_>, now: Moment) -> Self {
         let (header, metadata) = (request.header, std::mem::take(&mut request.metadata));
         let deadline = AtomicU64::new(now.0.saturating_add(header.remaining));
         let (detached, cancelled, on_cancel) = Default::default();
         Self {
-            hub,
             session,
             id: header.call,
             depth: header.depth,
@@ -103,7 +95,7 @@ impl Served {
 ///
 /// Calls made through it are nested: they inherit its deadline and its metadata.
 #[derive(Clone)]
-pub struct CallContext(pub(super) Arc<Served>);
+pub struct CallContext(pub(super) triomphe::Arc<Served>);
 
 impl CallContext {
     /// The worker that made the call.
@@ -113,7 +105,7 @@ impl CallContext {
 
     /// The worker that this handler runs on.
     pub fn info(&self) -> &WorkerInfo {
-        self.0.hub.info()
+        self.0.session.hub.info()
     }
 
     /// When the caller stops waiting, if ever.
@@ -129,7 +121,7 @@ impl CallContext {
 
     /// The value of this type that was given to [`AgentBuilder::state`](crate::AgentBuilder::state).
     pub fn state<T: Send + Sync + 'static>(&self) -> Result<&T, MissingState> {
-        let state = self.0.hub.states.get(&TypeId::of::<T>());
+        let state = self.0.session.hub.states.get(&TypeId::of::<T>());
         state
             .and_then(|state| state.downcast_ref())
             .ok_or(MissingState(type_name::<T>()))
@@ -143,6 +135,7 @@ impl CallContext {
     /// Makes a nested call. See [`Agent::call`](crate::Agent::call).
     pub fn call<T>(&self, to: impl ToWorker, call: Call<T>) -> Reply<T> {
         self.0
+            .session
             .hub
             .send_call(to.to_worker(), call, Some(&self.0), WhenFull::Fail)
     }
@@ -154,6 +147,7 @@ impl CallContext {
         call: Call<T>,
     ) -> Result<T, CallError> {
         self.0
+            .session
             .hub
             .send_call(to.to_worker(), call, Some(&self.0), WhenFull::Wait)
             .wait()
@@ -161,7 +155,11 @@ impl CallContext {
 
     /// Waits until a nested call would leave at once. See [`Agent::ready`](crate::Agent::ready).
     pub async fn ready(&self, to: impl ToWorker) -> Result<(), CallError> {
-        self.0.hub.ready(to.to_worker(), Some(self.0.depth)).await
+        self.0
+            .session
+            .hub
+            .ready(to.to_worker(), Some(self.0.depth))
+            .await
     }
 }
 

@@ -28,15 +28,15 @@ pub struct Function {
 
 #[derive(Clone, Copy)]
 pub(super) enum Handler {
-    Async(fn(CallContext, Message) -> BoxFuture<'static, Outcome>),
-    Plain(fn(CallContext, Message) -> Outcome),
+    Async(fn(&CallContext, Message) -> BoxFuture<'static, Outcome>),
+    Plain(fn(&CallContext, Message) -> Outcome),
 }
 
 impl Function {
     pub const fn asynchronous(
         name: &'static str,
         module: &'static str,
-        handler: fn(CallContext, Message) -> BoxFuture<'static, Outcome>,
+        handler: fn(&CallContext, Message) -> BoxFuture<'static, Outcome>,
     ) -> Self {
         Self {
             name,
@@ -48,7 +48,7 @@ impl Function {
     pub const fn plain(
         name: &'static str,
         module: &'static str,
-        handler: fn(CallContext, Message) -> Outcome,
+        handler: fn(&CallContext, Message) -> Outcome,
     ) -> Self {
         Self {
             name,
@@ -142,7 +142,7 @@ pub fn arguments<T: DeserializeOwned>(message: Message) -> Result<T, Failure> {
 #[doc(hidden)]
 #[inline]
 pub fn finish<T: Serialize>(value: T) -> Outcome {
-    Message::encode(&value).map_err(|cause| CallErrorKind::Encode(cause).ran(true))
+    Message::encode(&value).map_err(|failure| failure.0.kind.ran(true))
 }
 
 #[doc(hidden)]

@@ -2,7 +2,7 @@
 
 use std::any::{Any, TypeId};
 use std::io;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
@@ -11,6 +11,7 @@ use tokio::runtime::Handle;
 use tokio::sync::{Notify, mpsc};
 
 use super::handlers::Handlers;
+use super::inbox::Inbox;
 use super::lease::Leases;
 use super::session::{LinkStatus, Session};
 use super::slot::Slot;
@@ -53,8 +54,6 @@ pub(crate) struct Hub {
     pub(super) handlers: Handlers,
     pub(super) leases: Leases,
     pub(super) watch: Watch,
-    /// How many calls this worker has been asked to serve, and how many of them have ended.
-    pub(super) served: [AtomicU64; 2],
     pub(super) notes: mpsc::UnboundedSender<(WorkerId, Note)>,
     /// Set once the group is known to be done, to the workers that it lost.
     pub(crate) verdict: OnceLock<Vec<WorkerId>>,
@@ -69,6 +68,7 @@ pub(super) struct Peer {
     /// The smaller of the two workers' limits.
     pub(super) max_message_size: usize,
     pub(super) state: Mutex<PeerState>,
+    pub(super) inbox: Mutex<Inbox>,
     /// Held while a link is being offered or accepted, so that two dials do not make two links.
     pub(super) turn: tokio::sync::Mutex<()>,
     /// Told when `ready` may have a new answer.
@@ -79,7 +79,7 @@ pub(super) struct Peer {
 }
 
 pub(super) struct PeerState {
-    pub(super) outbox: Outbox<Frame, Arc<Slot>, Ticket>,
+    pub(super) outbox: Outbox<Frame, Slot, Ticket>,
     pub(super) session: Option<Arc<Session>>,
     pub(super) standing: Standing,
     /// Whether our own agent has stopped.
@@ -94,7 +94,7 @@ pub(super) struct PeerState {
     /// How many dials have given up with the peer not known to be dead.
     pub(super) failed_dials: u64,
     /// The calls that were on a broken link. They fail once it is known whether the peer lives.
-    pub(super) in_doubt: Vec<Arc<Slot>>,
+    pub(super) in_doubt: Vec<Slot>,
     /// Whether someone waits on `Peer::changed` for credit.
     pub(super) wants_credit: bool,
 }
@@ -132,6 +132,7 @@ impl Peer {
                 .min(endpoint.contact(info.id()).max_message_size as usize),
             info,
             state: Mutex::new(state),
+            inbox: Mutex::default(),
             turn: tokio::sync::Mutex::default(),
             changed: Notify::new(),
             patience: Patience::default(),
@@ -177,7 +178,6 @@ impl Hub {
             states,
             runtime: Handle::current(),
             user_runtime,
-            served: Default::default(),
             notes,
             verdict: OnceLock::new(),
             stopped: OnceLock::new(),
@@ -234,12 +234,12 @@ impl Hub {
 
     /// How many calls this worker has made and served, if all of them have ended.
     pub(crate) fn tally(&self) -> Option<u64> {
-        let ended = self.served[1].load(SeqCst);
-        let made = self.peers.iter().map(|peer| {
+        let of_peer = |peer: &Arc<Peer>| {
+            let served = peer.inbox.lock().tally()?;
             let state = peer.state.lock();
-            (state.outbox.len() == 0 && state.in_doubt.is_empty()).then(|| state.outbox.total())
-        });
-        let made: u64 = made.sum::<Option<_>>()?;
-        (self.served[0].load(SeqCst) == ended).then_some(made + ended)
+            (state.outbox.len() == 0 && state.in_doubt.is_empty())
+                .then(|| served + state.outbox.total())
+        };
+        self.peers.iter().map(of_peer).sum()
     }
 }

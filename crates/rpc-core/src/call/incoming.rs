@@ -1,11 +1,10 @@
 //! What is done with each frame that comes in. It runs under the reader's role, and so never waits.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::SeqCst;
 
 use serde::de::DeserializeOwned;
 
-use super::context::Served;
+use super::context::{CallContext, Served};
 use super::function;
 use super::hub::Hub;
 use super::serve::{Job, Responder};
@@ -33,7 +32,7 @@ impl Hub {
         let (id, body) = (frame.header.call, frame.body);
         // The call may have been answered already, which is no error.
         let steer = |change: fn(&Served)| {
-            let served = session.inbox.lock().calls.get(&id).cloned();
+            let served = session.peer.inbox.lock().get(id);
             served.as_deref().map(change);
             Ok(())
         };
@@ -106,21 +105,19 @@ impl Hub {
         request: &mut Parsed<'_>,
         now: Moment,
     ) -> Result<Option<Responder>, Malformed> {
-        let served = Arc::new(Served::new(self.clone(), session.clone(), request, now));
+        let served = triomphe::Arc::new(Served::new(session.clone(), request, now));
         {
-            let mut inbox = session.inbox.lock();
+            let mut inbox = session.peer.inbox.lock();
             // Under the lock, since whoever ends either cancels what the inbox holds afterwards.
             if session.has_ended() || self.is_stopped() {
                 return Ok(None);
             }
-            if let Some(first) = inbox.calls.insert(served.id, served.clone()) {
-                inbox.calls.insert(first.id, first);
+            if !inbox.insert(&served) {
                 return Err(Malformed("it repeats a call"));
             }
         }
-        self.served[0].fetch_add(1, SeqCst);
         self.watch.wake_by(served.deadline(), now);
-        Ok(Some(Responder::new(served)))
+        Ok(Some(Responder::new(CallContext(served))))
     }
 
     /// Calls `then` with the frame's body: now, or once its attachments have come.

@@ -3,9 +3,9 @@
 //! A [`Hub`] is the inside of an agent. The files here each add one job to it:
 //!
 //! - making a call: `request` → `outgoing` → `reply`
-//! - serving one: `incoming` → `handlers` → `shift` → `serve`, with `function` and `context`
+//! - serving one: `incoming` → `handlers` → `shift` → `serve`, with `inbox`, `function` and `context`
 //! - links: `connect` opens and ends a `session`, and `watch` is the I/O thread
-//! - waiting without sleeping: `spin` and `lease`
+//! - waiting without sleeping: `spin`, `turns` and `lease`
 //!
 //! Locks are taken in this order: a link's reader, then any one of the others. None is held while
 //! user code runs.
@@ -15,6 +15,7 @@ mod context;
 mod function;
 mod handlers;
 mod hub;
+mod inbox;
 mod incoming;
 mod lease;
 mod outgoing;
@@ -26,6 +27,7 @@ mod shift;
 mod slot;
 mod spin;
 mod stop;
+mod turns;
 mod watch;
 
 pub use context::CallContext;

@@ -2,13 +2,15 @@
 
 use std::sync::Arc;
 
+use parking_lot::MutexGuard;
+
 use super::context::{self, Served};
 use super::function::Outcome;
 use super::hub::{Hub, Peer, PeerState};
 use super::reply::Pending;
-use super::request::Request;
+use super::request::Options;
 use super::session::Session;
-use super::slot::Slot;
+use super::slot;
 use crate::clock::Moment;
 use crate::error::{CallError, CallErrorKind};
 use crate::id::WorkerKey;
@@ -19,6 +21,8 @@ use crate::wire::{Frame, Header, Kind};
 
 /// A caller that only sends still reads the link this often, so that its lease stays good.
 const POLL_EVERY: u64 = 64;
+
+const LINKED: &str = "calls leave only over a link";
 
 /// What a caller does when the queue for credit is full.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -43,7 +47,9 @@ impl Hub {
     pub(super) fn start_call(
         self: &Arc<Self>,
         to: WorkerKey<'_>,
-        request: &mut Request,
+        function: &str,
+        arguments: Outcome,
+        options: &mut Options,
         parent: Option<&Served>,
         when_full: WhenFull,
     ) -> Result<Pending, CallErrorKind> {
@@ -56,24 +62,23 @@ impl Hub {
             };
             header.depth = parent.depth.checked_add(1).ok_or(too_deep)?;
             inherited = parent.deadline();
-            request.metadata.inherit(&parent.metadata);
+            options.metadata.inherit(&parent.metadata);
         }
-        let deadline = match request.timeout {
+        let deadline = match options.timeout {
             Some(timeout) => inherited.min(now + timeout),
             None if inherited == Moment::NEVER => now + self.settings.call_timeout,
             None => inherited,
         };
-        let arguments = std::mem::replace(&mut request.arguments, Err(String::new()));
-        let arguments = arguments.map_err(CallErrorKind::Encode)?;
+        let arguments = arguments.map_err(|failure| failure.0.kind)?;
         let mut frame = Frame::pack(
             header,
-            &request.function,
-            &request.metadata,
+            function,
+            &options.metadata,
             arguments,
             peer.max_message_size,
         )?;
         let bytes = frame.bytes.len() + frame.attached();
-        let (account, slot) = (Account::new(header.depth, bytes), Arc::<Slot>::default());
+        let (account, (slot, awaited)) = (Account::new(header.depth, bytes), slot::new());
 
         let mut state = peer.state.lock();
         if !frame.attachments.is_empty() && !state.outbox.would_depart(account) {
@@ -87,16 +92,15 @@ impl Hub {
         let others = state.outbox.len();
         let call = NewCall {
             frame,
-            waiter: slot.clone(),
+            waiter: slot,
             account,
             bytes,
             deadline,
         };
         let id = match state.outbox.submit(call, when_full == WhenFull::Wait) {
             Ok(Admission::Departs(departure)) => {
-                let (id, session) = (departure.id, state.linked());
-                drop(state);
-                self.depart_in_stream(&session, departure, others, now);
+                let id = departure.id;
+                self.depart_in_stream(state, departure, others, now);
                 id
             }
             Ok(Admission::Queued(id)) => {
@@ -109,7 +113,7 @@ impl Hub {
             }
         };
         self.watch.wake_by(deadline, now);
-        Ok(Pending::new(self.clone(), peer.info.id(), id, slot))
+        Ok(Pending::new(self.clone(), peer.info.id(), id, awaited))
     }
 
     #[cold]
@@ -124,7 +128,7 @@ impl Hub {
     #[inline]
     fn depart_in_stream(
         self: &Arc<Self>,
-        session: &Arc<Session>,
+        mut state: MutexGuard<'_, PeerState>,
         departure: Departure<Frame>,
         others: usize,
         now: Moment,
@@ -134,15 +138,29 @@ impl Hub {
             2.. if self.leases.ask(now) => Pace::Batched,
             _ => Pace::Crowded,
         };
+        let PeerState {
+            outbox, session, ..
+        } = &mut *state;
+        let (id, session) = (departure.id, session.as_ref().expect(LINKED));
         // Takes the link from the I/O thread, which would otherwise be woken for every reply.
-        let polls = pace == Pace::Batched
-            && (departure.id.is_multiple_of(POLL_EVERY) || !session.handoff.is_awake());
-        if let Some(account) = self.depart(session, departure, pace, now) {
-            self.drain(&session.peer, account);
+        let polls =
+            pace == Pace::Batched && (id.is_multiple_of(POLL_EVERY) || !session.handoff.is_awake());
+        let polled = polls.then(|| session.clone());
+        if departure.frame.attachments.is_empty() {
+            // This is quick and cannot fail, so it is done under the lock, which saves taking it again.
+            let ticket = self.send(session, stamped(departure, now), pace);
+            outbox.sent(id, ticket.expect("only attachments need memory"));
+            drop(state);
+        } else {
+            let session = session.clone();
+            drop(state);
+            if let Some(account) = self.depart(&session, departure, pace, now) {
+                self.drain(&session.peer, account);
+            }
         }
-        if polls {
-            self.poll(session, now);
-            self.leave(session);
+        if let Some(session) = polled {
+            self.poll(&session, now);
+            self.leave(&session);
         }
     }
 
@@ -155,24 +173,14 @@ impl Hub {
         pace: Pace,
         now: Moment,
     ) -> Option<Account> {
-        let Departure {
-            id,
-            mut frame,
-            deadline,
-        } = departure;
-        frame.stamp(|header| {
-            header.call = id;
-            header.remaining = if deadline == Moment::NEVER {
-                u64::MAX
-            } else {
-                deadline.0.saturating_sub(now.0)
-            };
-        });
-        let ticket = match self.send(session, frame, pace) {
+        let id = departure.id;
+        let ticket = match self.send(session, stamped(departure, now), pace) {
             Ok(ticket) => ticket,
             Err(error) => {
                 let (waiter, account, _) = session.peer.state.lock().outbox.answer(id)?;
-                waiter.inspect(|slot| slot.fill(Err(CallErrorKind::from(error).not_run())));
+                if let Some(slot) = waiter {
+                    slot.fill(Err(CallErrorKind::from(error).not_run()));
+                }
                 return Some(account);
             }
         };
@@ -215,7 +223,7 @@ impl Hub {
         if let Err(failure) = &mut outcome
             && deadline <= Moment::now()
         {
-            failure.kind = CallErrorKind::TimedOut;
+            failure.0.kind = CallErrorKind::TimedOut;
         }
         if let Some(slot) = waiter {
             slot.fill(outcome);
@@ -331,7 +339,7 @@ impl PeerState {
     /// The session, for when the outbox has just shown that there is one.
     #[inline]
     fn linked(&self) -> Arc<Session> {
-        self.session.clone().expect("calls leave only over a link")
+        self.session.clone().expect(LINKED)
     }
 }
 
@@ -340,4 +348,25 @@ fn cancel(session: &Session, id: u64, ticket: Option<Ticket>) -> bool {
     let withdrawn = ticket.is_some_and(|ticket| session.link.withdraw(ticket));
     session.signal(Frame::signal(Kind::Cancel, id));
     withdrawn
+}
+
+#[inline]
+fn stamped(
+    Departure {
+        id,
+        mut frame,
+        deadline,
+    }: Departure<Frame>,
+    now: Moment,
+) -> Frame {
+    let never = deadline == Moment::NEVER;
+    frame.stamp(
+        id,
+        if never {
+            u64::MAX
+        } else {
+            deadline.0.saturating_sub(now.0)
+        },
+    );
+    frame
 }

@@ -4,9 +4,9 @@ use std::borrow::Cow;
 use std::fmt;
 use std::future::poll_fn;
 use std::marker::PhantomData;
-use std::pin::{Pin, pin};
+use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll, ready};
+use std::task::{Context, Poll, Waker, ready};
 use std::time::Duration;
 
 use serde::de::DeserializeOwned;
@@ -16,15 +16,13 @@ use super::function::Outcome;
 use super::hub::{Hub, Peer};
 use super::outgoing::WhenFull;
 use super::session::Seen;
-use super::slot::Slot;
+use super::slot::Awaited;
 use super::spin::Spin;
+use super::turns::{self, Yielded};
 use super::{Call, shift};
 use crate::clock::Moment;
 use crate::error::{CallError, CallErrorKind};
 use crate::id::{WorkerId, WorkerKey};
-
-/// The longest that an async waiter keeps its thread from other tasks.
-const SLICE: Duration = Duration::from_micros(20);
 
 /// The result of a call that has been sent. Await it, or [`wait`](Self::wait) for it.
 ///
@@ -41,8 +39,9 @@ pub(super) struct Pending {
     hub: Arc<Hub>,
     peer: WorkerId,
     id: u64,
-    slot: Arc<Slot>,
+    slot: Awaited,
     phase: Phase,
+    yielded: Option<Yielded>,
 }
 
 enum Phase {
@@ -53,13 +52,14 @@ enum Phase {
 
 impl Pending {
     #[inline]
-    pub(super) fn new(hub: Arc<Hub>, peer: WorkerId, id: u64, slot: Arc<Slot>) -> Self {
+    pub(super) fn new(hub: Arc<Hub>, peer: WorkerId, id: u64, slot: Awaited) -> Self {
         Self {
             hub,
             peer,
             id,
             slot,
             phase: Phase::New,
+            yielded: None,
         }
     }
 
@@ -72,25 +72,16 @@ impl Pending {
         if self.hub.is_inherited() {
             return Poll::Ready(Err(CallErrorKind::Forked.ran(true)));
         }
-        if let Some(outcome) = self.slot.take() {
-            return Poll::Ready(outcome);
+        let yielded = self.yielded.take();
+        let must_yield = turns::begin(yielded);
+        if !must_yield && !self.slot.is_filled() && (yielded.is_some() || !turns::has_company()) {
+            self.spin(Some(turns::slice()));
         }
-        match self.phase {
-            // Other tasks go first. Their calls then join this one's batch, and none waits on a spin.
-            Phase::New => self.phase = Phase::Spinning(self.peer().patience.spin(Moment::now())),
-            Phase::Spinning(spin) => self.phase = self.spin(spin, SLICE),
-            Phase::Asleep => {}
+        if matches!(self.phase, Phase::Asleep) || !must_yield && self.slot.is_filled() {
+            return self.slot.poll(cx.waker());
         }
-        if let Some(outcome) = self.slot.take() {
-            return Poll::Ready(outcome);
-        }
-        match self.phase {
-            // Unlike waking oneself, this does not make tokio wake another worker to steal the task.
-            Phase::Spinning(_) => pin!(tokio::task::yield_now())
-                .poll(cx)
-                .map(|()| unreachable!()),
-            _ => self.slot.poll(cx.waker()),
-        }
+        self.yielded = Some(turns::yield_now(cx));
+        Poll::Pending
     }
 
     fn wait(&mut self) -> Outcome {
@@ -98,49 +89,47 @@ impl Pending {
             return Err(CallErrorKind::Forked.ran(true));
         }
         shift::blocking(|| {
-            let mut phase = Phase::Spinning(self.peer().patience.spin(Moment::now()));
-            loop {
-                match (self.slot.take(), phase) {
-                    (Some(outcome), _) => return outcome,
-                    (None, Phase::Spinning(spin)) => phase = self.spin(spin, Duration::MAX),
-                    (None, _) => {
-                        return pollster::block_on(poll_fn(|cx| self.slot.poll(cx.waker())));
-                    }
-                }
+            self.spin(None);
+            match self.slot.is_filled().then(|| self.slot.poll(Waker::noop())) {
+                Some(Poll::Ready(outcome)) => outcome,
+                _ => pollster::block_on(poll_fn(|cx| self.slot.poll(cx.waker()))),
             }
         })
     }
 
-    /// Reads the link until the reply comes, or it is time to let other tasks run, or to sleep.
+    /// Reads the link until the reply comes or spinning no longer pays. With a `slice`, it also stops
+    /// after that long, or once it has given other tasks something to do.
     #[inline]
-    fn spin(&self, mut spin: Spin, slice: Duration) -> Phase {
-        let (hub, peer) = (&self.hub, self.peer());
-        let Some(session) = peer.session() else {
-            return Phase::Asleep;
+    fn spin(&mut self, slice: Option<Duration>) {
+        let phase = std::mem::replace(&mut self.phase, Phase::Asleep);
+        let (hub, peer, start) = (&self.hub, &self.hub.peers[self.peer.index()], Moment::now());
+        let (mut spin, session) = match (phase, peer.session()) {
+            (Phase::New, Some(session)) => (peer.patience.spin(start), session),
+            (Phase::Spinning(spin), Some(session)) => (spin, session),
+            _ => return,
         };
-        let mut now = Moment::now();
-        let slice_end = now + slice;
+        let mut now = start;
         while spin.is_worth_it() {
             let seen = hub.poll(&session, now);
             if self.slot.is_filled() {
                 peer.patience.paid();
+                turns::spend(now.since(start));
                 hub.leases.ask(now);
-                hub.leave(&session);
-                return Phase::Asleep;
+                return hub.leave(&session);
             }
             if seen == Seen::Bytes {
                 spin.renew(now);
             }
             let Some(later) = spin.pause() else { break };
             now = later;
-            if now > slice_end || seen == Seen::Frames && slice == SLICE {
+            if slice.is_some_and(|slice| seen == Seen::Frames || now.since(start) > slice) {
                 hub.leave(&session);
-                return Phase::Spinning(spin);
+                self.phase = Phase::Spinning(spin);
+                return;
             }
         }
         peer.patience.failed();
         hub.rest(&session);
-        Phase::Asleep
     }
 }
 
@@ -154,13 +143,25 @@ impl Hub {
         parent: Option<&Served>,
         when_full: WhenFull,
     ) -> Reply<T> {
-        let mut request = call.request;
+        let Call {
+            function,
+            arguments,
+            mut options,
+            ..
+        } = call;
         let started = context::with_current(|current| {
-            self.start_call(to, &mut request, parent.or(current), when_full)
+            self.start_call(
+                to,
+                &function,
+                arguments,
+                &mut options,
+                parent.or(current),
+                when_full,
+            )
         });
-        let state = Some(started.map_err(|kind| self.error(to, &request.function, kind)));
+        let state = Some(started.map_err(|kind| self.error(to, &function, kind)));
         Reply {
-            function: request.function,
+            function,
             state,
             result: PhantomData,
         }

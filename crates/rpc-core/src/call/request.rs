@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use serde::Serialize;
 
+use super::function::Outcome;
 use crate::wire::{Message, Metadata};
 
 /// A function's name and its encoded arguments, ready for [`Agent::call`](crate::Agent::call).
@@ -14,13 +15,14 @@ use crate::wire::{Message, Metadata};
 /// A `#[function]` builds one when it is called. `T` is the type of its result.
 #[must_use = "a call does nothing until it is given to `call`"]
 pub struct Call<T> {
-    pub(super) request: Request,
+    pub(super) function: Cow<'static, str>,
+    pub(super) arguments: Outcome,
+    pub(super) options: Options,
     result: PhantomData<fn() -> T>,
 }
 
-pub(super) struct Request {
-    pub(super) function: Cow<'static, str>,
-    pub(super) arguments: Result<Message, String>,
+#[derive(Default)]
+pub(super) struct Options {
     pub(super) timeout: Option<Duration>,
     pub(super) metadata: Metadata,
 }
@@ -41,15 +43,10 @@ impl<T> Call<T> {
     #[doc(hidden)]
     #[inline]
     pub fn new(function: Cow<'static, str>, arguments: impl Serialize) -> Self {
-        let arguments = Message::encode(&arguments);
-        let request = Request {
-            function,
-            arguments,
-            timeout: None,
-            metadata: Metadata::default(),
-        };
         Self {
-            request,
+            function,
+            arguments: Message::encode(&arguments),
+            options: Options::default(),
             result: PhantomData,
         }
     }
@@ -57,7 +54,7 @@ impl<T> Call<T> {
     /// Gives the call this long from when it is sent, in place of the agent's `call_timeout`. A nested
     /// call still ends with the call that it is nested in.
     pub fn timeout(mut self, timeout: Duration) -> Self {
-        self.request.timeout = Some(timeout);
+        self.options.timeout = Some(timeout);
         self
     }
 
@@ -69,7 +66,7 @@ impl<T> Call<T> {
     /// Adds a pair that the handler, and those of its nested calls, can read from their
     /// [`CallContext`](crate::CallContext). All pairs together may take 16 KiB.
     pub fn metadata(mut self, key: impl Into<String>, value: impl Into<String>) -> Self {
-        self.request.metadata.insert(key.into(), value.into());
+        self.options.metadata.insert(key.into(), value.into());
         self
     }
 }
@@ -77,7 +74,7 @@ impl<T> Call<T> {
 impl<T> fmt::Debug for Call<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Call")
-            .field("function", &self.request.function)
+            .field("function", &self.function)
             .finish_non_exhaustive()
     }
 }

@@ -3,8 +3,6 @@
 use std::any::Any;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::Pin;
-use std::sync::Arc;
-use std::sync::atomic::Ordering::SeqCst;
 use std::task::{Context, Poll, ready};
 
 use futures_util::future::BoxFuture;
@@ -37,14 +35,13 @@ impl Job {
             function,
             arguments,
         } = self;
-        let cx = CallContext(responder.served.clone());
         match function.handler {
             Handler::Async(handler) => Some(Running {
-                future: Some(handler(cx, arguments)),
+                future: Some(handler(&responder.cx, arguments)),
                 responder,
             }),
             Handler::Plain(handler) => {
-                let outcome = responder.guarded(|| handler(cx, arguments));
+                let outcome = responder.guarded(|cx| handler(cx, arguments));
                 responder.send(outcome.flatten(), batched);
                 None
             }
@@ -54,19 +51,24 @@ impl Job {
 
 /// The duty to answer a call. If it is dropped unanswered, the answer is that it was cancelled.
 pub(super) struct Responder {
-    pub(super) served: Arc<Served>,
+    cx: CallContext,
     started: bool,
     answered: bool,
 }
 
 impl Responder {
     #[inline]
-    pub(super) fn new(served: Arc<Served>) -> Self {
+    pub(super) fn new(cx: CallContext) -> Self {
         Self {
-            served,
+            cx,
             started: false,
             answered: false,
         }
+    }
+
+    #[inline]
+    pub(super) fn served(&self) -> &Served {
+        &self.cx.0
     }
 
     pub(super) fn fail(mut self, failure: Failure) {
@@ -75,31 +77,28 @@ impl Responder {
 
     /// Runs user code as a part of this call.
     #[inline]
-    fn guarded<T>(&mut self, user_code: impl FnOnce() -> T) -> Result<T, Failure> {
+    fn guarded<T>(&mut self, user_code: impl FnOnce(&CallContext) -> T) -> Result<T, Failure> {
         self.started = true;
-        catch_unwind(AssertUnwindSafe(|| self.served.enter(user_code))).map_err(panicked)
+        catch_unwind(AssertUnwindSafe(|| {
+            self.served().enter(|| user_code(&self.cx))
+        }))
+        .map_err(panicked)
     }
 
     /// `batched` says that the sender holds a lease, and has more replies to make.
     #[inline]
     fn send(&mut self, outcome: Outcome, batched: bool) {
         self.answered = true;
-        let Served {
-            hub, session, id, ..
-        } = &*self.served;
-        let pace = {
-            let mut inbox = session.inbox.lock();
-            inbox.calls.remove(id);
-            match (inbox.calls.is_empty(), batched) {
-                (true, _) => Pace::Alone,
-                (false, true) => Pace::Batched,
-                (false, false) => Pace::Crowded,
-            }
+        let Served { session, id, .. } = self.served();
+        let pace = match (session.peer.inbox.lock().remove(*id), batched) {
+            (true, _) => Pace::Alone,
+            (false, true) => Pace::Batched,
+            (false, false) => Pace::Crowded,
         };
         if !session.has_ended() {
             let sent = outcome.and_then(|result| {
                 // Nobody reads the result of such a call, so its tensors need not travel.
-                let unwanted = self.served.is_cancelled() || self.served.is_detached();
+                let unwanted = self.served().is_cancelled() || self.served().is_detached();
                 let result = if unwanted {
                     Err(CallErrorKind::Cancelled)
                 } else {
@@ -111,17 +110,16 @@ impl Responder {
                     Frame::pack(header, "", &Metadata::default(), result, limit)
                 });
                 frame
-                    .and_then(|frame| Ok(hub.send(session, frame, pace)?))
+                    .and_then(|frame| Ok(session.hub.send(session, frame, pace)?))
                     .map_err(|kind| kind.ran(true))
             });
             if let Err(failure) = sent {
-                if self.served.is_detached() && failure.kind != CallErrorKind::Cancelled {
-                    tracing::warn!(caller = session.peer.info.name(), error = ?failure.kind, "a detached call failed");
+                if self.served().is_detached() && failure.0.kind != CallErrorKind::Cancelled {
+                    tracing::warn!(caller = session.peer.info.name(), error = ?failure.0.kind, "a detached call failed");
                 }
                 session.signal(Frame::control(Kind::Failure, *id, &failure));
             }
         }
-        hub.served[1].fetch_add(1, SeqCst);
     }
 }
 
@@ -155,8 +153,8 @@ impl Running {
     #[inline]
     pub(super) fn advance(&mut self, cx: &mut Context<'_>, batched: bool) -> Poll<()> {
         let Self { future, responder } = self;
-        let (cancelled, started) = (responder.served.is_cancelled(), responder.started);
-        let step = responder.guarded(|| {
+        let (cancelled, started) = (responder.served().is_cancelled(), responder.started);
+        let step = responder.guarded(|_| {
             // Taken out, so that a panic in the handler's destructors is caught too.
             let mut handler = future
                 .take()
@@ -178,7 +176,7 @@ impl Future for Running {
     type Output = ();
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<()> {
-        self.responder.served.on_cancel.register(cx.waker());
+        self.responder.served().on_cancel.register(cx.waker());
         self.advance(cx, false)
     }
 }

@@ -1,19 +1,13 @@
-//! One open link to a peer: reading it, sending on it, and the calls that came in over it.
+//! One open link to a peer: reading it and sending on it.
 
-use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
-use parking_lot::Mutex;
-use rustc_hash::FxHashMap;
-
-use super::context::Served;
 use super::hub::{Hub, Peer};
-use super::serve::Job;
 use crate::clock::Moment;
 use crate::id::Transport;
-use crate::link::{Bell, Ends, Fallbacks, Handoff, Link, LinkError, Pace, Sink, Ticket};
+use crate::link::{Ends, Fallbacks, Handoff, Link, LinkError, Pace, Sink, Ticket};
 use crate::memory::OutOfMemory;
 use crate::wire::Frame;
 
@@ -31,25 +25,18 @@ pub struct LinkStatus {
 pub(super) struct Session {
     /// The number that both sides know the link by.
     pub(super) name: u64,
+    /// The hub holds the session in turn, until it ends.
+    pub(super) hub: Arc<Hub>,
     pub(super) peer: Arc<Peer>,
     pub(super) link: Arc<dyn Link>,
     pub(super) handoff: Handoff,
     /// `None` on the side that was dialled.
     pub(super) fallbacks: Option<Fallbacks>,
-    pub(super) inbox: Mutex<Inbox>,
     pub(super) ended: AtomicBool,
     /// Whether anyone has polled since the last tick.
     pub(super) polled: AtomicBool,
     /// Whether a frame may be waiting for its batch.
     pub(super) batching: AtomicBool,
-}
-
-#[derive(Default)]
-pub(super) struct Inbox {
-    /// The peer's calls that have not been answered.
-    pub(super) calls: FxHashMap<u64, Arc<Served>>,
-    /// Those of them that wait for earlier replies to leave.
-    pub(super) held: VecDeque<Job>,
 }
 
 /// What one look at a link found.
@@ -64,20 +51,21 @@ pub(super) enum Seen {
 impl Session {
     pub(super) fn new(
         name: u64,
+        hub: Arc<Hub>,
         peer: Arc<Peer>,
         ends: Ends,
-        bell: Bell,
         fallbacks: Option<Fallbacks>,
     ) -> Self {
-        let (inbox, ended, polled, batching) = Default::default();
+        let (ended, polled, batching) = Default::default();
+        let bell = hub.watch.bell(peer.info.id());
         let (link, handoff) = (ends.link, Handoff::new(ends.reader, bell));
         Self {
             name,
+            hub,
             peer,
             link,
             handoff,
             fallbacks,
-            inbox,
             ended,
             polled,
             batching,
@@ -121,7 +109,8 @@ impl Hub {
         pace: Pace,
     ) -> Result<Option<Ticket>, OutOfMemory> {
         let ticket = session.link.send(frame, pace)?;
-        if pace == Pace::Batched && session.link.batches() {
+        // If it is set, whoever clears it flushes after this send.
+        if pace == Pace::Batched && !session.batching.load(SeqCst) {
             session.batching.store(true, SeqCst);
             if !self.leases.are_open() {
                 session.flush();

@@ -12,7 +12,7 @@ use super::handlers::{Order, Seat};
 use super::hub::Hub;
 use super::serve::{Job, Running};
 use super::session::{Seen, Session};
-use super::spin;
+use super::{spin, turns};
 use crate::clock::Moment;
 use crate::error::CallErrorKind;
 
@@ -109,7 +109,8 @@ impl Shift {
                     more,
                 } => {
                     self.seat.set(seat);
-                    self.add_to_beat(&job.responder.served.session, now);
+                    turns::set_company(more);
+                    self.add_to_beat(&job.responder.served().session, now);
                     if !lease {
                         self.rest();
                     }
@@ -141,7 +142,7 @@ impl Shift {
 
     #[inline]
     fn start(&self, job: Job, batched: bool, now: Moment) -> Option<Running> {
-        let served = &job.responder.served;
+        let served = job.responder.served();
         if served.is_cancelled() || served.deadline() <= now {
             return None;
         }

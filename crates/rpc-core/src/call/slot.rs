@@ -1,53 +1,43 @@
 //! Where a call's outcome waits for its caller.
+//!
+//! Unlike tokio's channel, this one is cheap to watch in a tight loop and takes no part in the task
+//! budget, which would hang a blocking wait inside a task.
 
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::task::{Poll, Waker};
+use std::pin::Pin;
+use std::task::{Context, Poll, Waker};
 
-use parking_lot::Mutex;
+use sync_wrapper::SyncWrapper;
 
 use super::function::Outcome;
+use crate::error::CallErrorKind;
 
-/// Unlike a channel, it can be watched in a tight loop and takes no part in tokio's task budget.
-#[derive(Default)]
-pub(super) struct Slot {
-    filled: AtomicBool,
-    contents: Mutex<(Option<Outcome>, Option<Waker>)>,
+#[inline]
+pub(super) fn new() -> (Slot, Awaited) {
+    let (sender, receiver) = oneshot::async_channel();
+    (Slot(sender), Awaited(SyncWrapper::new(receiver)))
 }
+
+pub(super) struct Slot(oneshot::Sender<Outcome>);
 
 impl Slot {
     #[inline]
-    pub(super) fn fill(&self, outcome: Outcome) {
-        let waker = {
-            let mut contents = self.contents.lock();
-            contents.0 = Some(outcome);
-            contents.1.take()
-        };
-        // Only a hint: the lock orders the contents.
-        self.filled.store(true, Ordering::Relaxed);
-        if let Some(waker) = waker {
-            waker.wake();
-        }
+    pub(super) fn fill(self, outcome: Outcome) {
+        // The caller may have stopped waiting.
+        let _ = self.0.send(outcome);
+    }
+}
+
+pub(super) struct Awaited(SyncWrapper<oneshot::AsyncReceiver<Outcome>>);
+
+impl Awaited {
+    #[inline]
+    pub(super) fn is_filled(&mut self) -> bool {
+        self.0.get_mut().has_message()
     }
 
     #[inline]
-    pub(super) fn is_filled(&self) -> bool {
-        self.filled.load(Ordering::Relaxed)
-    }
-
-    #[inline]
-    pub(super) fn take(&self) -> Option<Outcome> {
-        self.is_filled()
-            .then(|| self.contents.lock().0.take())
-            .flatten()
-    }
-
-    pub(super) fn poll(&self, waker: &Waker) -> Poll<Outcome> {
-        let mut contents = self.contents.lock();
-        if let Some(outcome) = contents.0.take() {
-            return Poll::Ready(outcome);
-        }
-        let previous = contents.1.replace(waker.clone());
-        drop((contents, previous));
-        Poll::Pending
+    pub(super) fn poll(&mut self, waker: &Waker) -> Poll<Outcome> {
+        let received = Pin::new(self.0.get_mut()).poll(&mut Context::from_waker(waker));
+        received.map(|outcome| outcome.unwrap_or_else(|_| Err(CallErrorKind::ShutDown.ran(true))))
     }
 }

@@ -4,8 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::context::Served;
-use super::hub::Hub;
-use super::session::Session;
+use super::hub::{Hub, Peer};
 use crate::id::WorkerId;
 use crate::wire::{Frame, Kind};
 
@@ -34,8 +33,10 @@ impl Hub {
             self.sessions()
                 .for_each(|session| session.signal(Frame::control(Kind::Goodbye, 0, &verdict)));
         });
+        self.peers
+            .iter()
+            .for_each(|peer| self.cancel_served(peer, |_| true));
         for session in self.sessions() {
-            self.cancel_served(&session, |_| true);
             self.rest(&session);
         }
         self.handlers.close();
@@ -69,22 +70,15 @@ impl Hub {
         }
     }
 
-    /// Cancels those of the session's incoming calls that `which` picks.
-    pub(super) fn cancel_served(
-        self: &Arc<Self>,
-        session: &Session,
-        which: impl Fn(&Served) -> bool,
-    ) {
-        let mut inbox = session.inbox.lock();
-        let picked: Vec<_> = inbox
-            .calls
-            .values()
-            .filter(|served| which(served))
-            .cloned()
-            .collect();
-        let held = std::mem::take(&mut inbox.held);
+    /// Cancels those of the peer's calls that `which` picks.
+    pub(super) fn cancel_served(self: &Arc<Self>, peer: &Peer, which: impl Fn(&Served) -> bool) {
+        let mut inbox = peer.inbox.lock();
+        let (calls, held) = (inbox.all(), std::mem::take(&mut inbox.held));
         drop(inbox);
-        picked.iter().for_each(|served| served.cancel());
+        calls
+            .iter()
+            .filter(|served| which(served))
+            .for_each(|served| served.cancel());
         held.into_iter().for_each(|job| self.submit(job));
     }
 }

@@ -126,22 +126,15 @@ impl Hub {
         let (mut next, mut count) = (Moment::NEVER, 0);
         for peer in &self.peers {
             let state = peer.state.lock();
-            let ((overdue, earliest), session) = (state.outbox.overdue(now), state.session.clone());
+            let (overdue, earliest) = state.outbox.overdue(now);
             (next, count) = (next.min(earliest), count + state.outbox.len());
             drop(state);
             overdue
                 .into_iter()
                 .for_each(|id| self.abandon(peer, id, CallErrorKind::TimedOut));
             // The caller cancels these too, unless it is frozen or cut off.
-            for served in session.iter().flat_map(|session| {
-                session
-                    .inbox
-                    .lock()
-                    .calls
-                    .values()
-                    .cloned()
-                    .collect::<Vec<_>>()
-            }) {
+            let served = peer.inbox.lock().all();
+            for served in served {
                 count += 1;
                 match served.deadline() {
                     deadline if deadline <= now => served.cancel(),
@@ -184,11 +177,11 @@ impl Hub {
     /// Gives the job back, unless it must wait for earlier replies to its caller to leave.
     #[inline]
     pub(super) fn unless_held(&self, job: Job) -> Option<Job> {
-        if !self.is_congested(&job.responder.served.session) {
+        if !self.is_congested(&job.responder.served().session) {
             return Some(job);
         }
-        let session = job.responder.served.session.clone();
-        let mut inbox = session.inbox.lock();
+        let session = job.responder.served().session.clone();
+        let mut inbox = session.peer.inbox.lock();
         // Under the lock, since whoever ends the session lets the held jobs go afterwards.
         if session.has_ended() {
             return Some(job);
@@ -216,7 +209,7 @@ impl Hub {
             } else {
                 RELEASE
             };
-            let mut inbox = session.inbox.lock();
+            let mut inbox = session.peer.inbox.lock();
             let count = inbox.held.len().min(most);
             let released: Vec<_> = inbox.held.drain(..count).collect();
             self.watch.holding.fetch_or(!inbox.held.is_empty(), SeqCst);
@@ -231,12 +224,9 @@ impl Hub {
         state.outbox.shrink();
         let (session, dialling) = (state.session.clone(), state.dialling);
         drop(state);
+        peer.inbox.lock().shrink();
         if let Some(session) = &session {
             session.link.age(now);
-            let mut inbox = session.inbox.lock();
-            if inbox.calls.is_empty() {
-                *inbox = Default::default();
-            }
         }
         if peer.info.id() == self.own_id {
             return;

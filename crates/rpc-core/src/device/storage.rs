@@ -3,10 +3,14 @@
 use std::any::Any;
 use std::fmt;
 use std::ptr::NonNull;
-use std::sync::Arc;
+
+use triomphe::Arc;
 
 use super::Device;
-use crate::memory::Buffer;
+use crate::memory::{Buffer, OutOfMemory};
+
+/// A copy of up to this many bytes lies in the storage itself, which saves an allocation.
+const TINY: usize = 48;
 
 /// Memory on a device other than the CPU, as its plug-in represents it.
 pub trait DeviceMemory: Any + Send + Sync {
@@ -22,6 +26,7 @@ pub trait DeviceMemory: Any + Send + Sync {
 pub struct Storage(Arc<Memory>);
 
 enum Memory {
+    Tiny { len: usize, words: [u64; TINY / 8] },
     Host(Buffer),
     Device(Box<dyn DeviceMemory>),
 }
@@ -60,7 +65,7 @@ impl Storage {
     /// The plug-in's memory, if it is of type `M`.
     pub fn device_memory<M: DeviceMemory>(&self) -> Option<&M> {
         match &*self.0 {
-            Memory::Host(_) => None,
+            Memory::Tiny { .. } | Memory::Host(_) => None,
             Memory::Device(memory) => (&**memory as &dyn Any).downcast_ref(),
         }
     }
@@ -69,7 +74,7 @@ impl Storage {
     #[inline]
     pub fn device(&self) -> Device {
         match &*self.0 {
-            Memory::Host(_) => Device::CPU,
+            Memory::Tiny { .. } | Memory::Host(_) => Device::CPU,
             Memory::Device(memory) => memory.device(),
         }
     }
@@ -78,6 +83,7 @@ impl Storage {
     #[inline]
     pub fn len(&self) -> usize {
         match &*self.0 {
+            Memory::Tiny { len, .. } => *len,
             Memory::Host(buffer) => buffer.len(),
             Memory::Device(memory) => memory.size(),
         }
@@ -91,7 +97,34 @@ impl Storage {
     /// The bytes, if they are in host memory.
     #[inline]
     pub fn as_bytes(&self) -> Option<&[u8]> {
-        self.buffer().map(Buffer::as_slice)
+        match &*self.0 {
+            Memory::Tiny { len, words } => Some(&bytemuck::bytes_of(words)[..*len]),
+            Memory::Host(buffer) => Some(buffer.as_slice()),
+            Memory::Device(_) => None,
+        }
+    }
+
+    #[inline]
+    pub(crate) fn copy_of(bytes: &[u8]) -> Result<Self, OutOfMemory> {
+        if bytes.len() > TINY {
+            return Buffer::copy_of(bytes).map(Self::host);
+        }
+        let mut tiny = Self(Arc::new(Memory::Tiny {
+            len: bytes.len(),
+            words: Default::default(),
+        }));
+        tiny.bytes_mut().expect("it is new").copy_from_slice(bytes);
+        Ok(tiny)
+    }
+
+    /// The bytes, if this is the only handle to host memory that is ours to write.
+    #[inline]
+    pub(crate) fn bytes_mut(&mut self) -> Option<&mut [u8]> {
+        match Arc::get_mut(&mut self.0)? {
+            Memory::Tiny { len, words } => Some(&mut bytemuck::bytes_of_mut(words)[..*len]),
+            Memory::Host(buffer) if buffer.is_writable() => Some(buffer.as_mut_slice()),
+            _ => None,
+        }
     }
 
     #[inline]
@@ -103,15 +136,15 @@ impl Storage {
     pub(crate) fn buffer(&self) -> Option<&Buffer> {
         match &*self.0 {
             Memory::Host(buffer) => Some(buffer),
-            Memory::Device(_) => None,
+            _ => None,
         }
     }
 
-    /// The buffer, if this is the only handle to it and it is ours to write.
-    #[inline]
+    /// The buffer, if this is the only handle to it.
+    #[cfg(memfd)]
     pub(crate) fn buffer_mut(&mut self) -> Option<&mut Buffer> {
         match Arc::get_mut(&mut self.0)? {
-            Memory::Host(buffer) if buffer.is_writable() => Some(buffer),
+            Memory::Host(buffer) => Some(buffer),
             _ => None,
         }
     }
@@ -119,9 +152,9 @@ impl Storage {
     /// The buffer, if this is the only handle to it.
     #[cfg(memfd)]
     pub(crate) fn into_buffer(self) -> Option<Buffer> {
-        match Arc::into_inner(self.0)? {
+        match Arc::try_unwrap(self.0).ok()? {
             Memory::Host(buffer) => Some(buffer),
-            Memory::Device(_) => None,
+            _ => None,
         }
     }
 

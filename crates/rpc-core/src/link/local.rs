@@ -87,12 +87,13 @@ impl Reader for Arc<Queue> {
         // Read first, so that the frames sent before the link closed are all seen below.
         let closed = self.closed.load(Ordering::Acquire);
         let mut any = false;
-        for frame in std::iter::from_fn(|| self.frames.pop()).take(BATCH) {
+        for mut frame in std::iter::from_fn(|| self.frames.pop()).take(BATCH) {
             let storages = frame
                 .attachments
-                .into_iter()
-                .map(|attachment| attachment.storage);
-            sink(&frame.bytes, Attachments::Here(storages.collect()))?;
+                .drain(..)
+                .map(|attachment| attachment.storage)
+                .collect();
+            sink(&frame.bytes, Attachments::Here(storages))?;
             any = true;
         }
         if closed && !any {

@@ -56,11 +56,6 @@ pub(crate) trait Link: Send + Sync {
         false
     }
 
-    /// Whether [`Pace::Batched`] makes a difference, and so must be followed by [`Link::flush`].
-    fn batches(&self) -> bool {
-        false
-    }
-
     /// Sends the frames that were held back for a batch. Reading the link does so too.
     fn flush(&self) {}
 

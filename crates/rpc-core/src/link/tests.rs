@@ -168,10 +168,10 @@ fn frame(bytes: &[u8], lengths: &[usize]) -> Frame {
     let attachments = lengths
         .iter()
         .map(|&len| Attachment::whole(Buffer::from_vec(contents(len))));
-    Frame {
-        bytes: bytes.to_vec(),
-        attachments: attachments.collect(),
-    }
+    let mut frame = Frame::default();
+    frame.bytes.extend(bytes);
+    frame.attachments.extend(attachments);
+    frame
 }
 
 #[test]
@@ -263,17 +263,9 @@ fn a_block_with_one_owner_moves_and_a_shared_one_is_copied() {
     let address = |storage: &Storage| storage.as_bytes().unwrap().as_ptr();
     let mut there_and_back = |mut storage: Storage| {
         for _ in 0..2 {
-            let attachments = vec![Attachment::new(storage, 0..1 << 20)];
-            pair.a
-                .link
-                .send(
-                    Frame {
-                        bytes: vec![1],
-                        attachments,
-                    },
-                    Pace::Alone,
-                )
-                .unwrap();
+            let mut frame = frame(b"block", &[]);
+            frame.attachments.push(Attachment::new(storage, 0..1 << 20));
+            pair.a.link.send(frame, Pace::Alone).unwrap();
             storage = pair.next().1.unwrap().remove(0);
             std::mem::swap(&mut pair.a, &mut pair.b);
         }

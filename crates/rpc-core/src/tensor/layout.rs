@@ -11,7 +11,7 @@ use super::error::ensure_shape;
 pub(crate) const MAX_DIMS: usize = 64;
 
 /// Checked when it is made: no product of its sizes and no position in it overflows.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Layout {
     /// The shape, then the strides.
     dims: SmallVec<[usize; 8]>,
@@ -36,33 +36,45 @@ impl Layout {
     }
 
     /// From the shape followed by as many strides.
-    #[inline]
-    pub(crate) fn from_dims(
-        dims: SmallVec<[usize; 8]>,
-        offset: usize,
-    ) -> Result<Self, TensorError> {
+    fn from_dims(dims: SmallVec<[usize; 8]>, offset: usize) -> Result<Self, TensorError> {
         let layout = Self { dims, offset };
         let ndim = layout.shape().len();
         ensure_shape!(
             ndim <= MAX_DIMS,
             "{ndim} dimensions are over the limit of {MAX_DIMS}"
         );
+        ensure_shape!(
+            layout.is_within_limits(),
+            "shape {:?} is too large",
+            layout.shape()
+        );
+        Ok(layout)
+    }
+
+    /// Makes a layout of no dimensions into the one with these bytes of [`Self::dims`], if that is valid.
+    #[inline]
+    pub(super) fn read(&mut self, bytes: &[u8], offset: usize) -> bool {
+        bytes
+            .as_chunks()
+            .0
+            .iter()
+            .for_each(|&dim| self.dims.push(usize::from_le_bytes(dim)));
+        self.offset = offset;
+        self.is_within_limits()
+    }
+
+    #[inline]
+    fn is_within_limits(&self) -> bool {
         let (count, last) =
-            layout
-                .axes()
-                .fold((1usize, offset), |(count, last), (size, stride)| {
+            self.axes()
+                .fold((1usize, self.offset), |(count, last), (size, stride)| {
                     let reach = size.saturating_sub(1).saturating_mul(stride);
                     (
                         count.saturating_mul(size.max(1)),
                         last.saturating_add(reach),
                     )
                 });
-        ensure_shape!(
-            count.max(last) <= MAX_ELEMENTS,
-            "shape {:?} is too large",
-            layout.shape()
-        );
-        Ok(layout)
+        self.shape().len() <= MAX_DIMS && count.max(last) <= MAX_ELEMENTS
     }
 
     pub(crate) fn contiguous(shape: &[usize]) -> Result<Self, TensorError> {

@@ -11,6 +11,7 @@ pub use dtype::{DType, Element};
 pub use error::TensorError;
 use error::ensure_shape;
 pub(crate) use layout::Layout;
+use triomphe::{Arc, UniqueArc};
 
 use crate::device::{self, Device, Storage};
 use crate::memory::Buffer;
@@ -32,16 +33,56 @@ use crate::memory::Buffer;
 /// ```
 #[derive(Clone)]
 pub struct Tensor {
+    /// Behind a pointer, since a call moves its tensors many times.
+    pub(crate) view: Arc<View>,
+}
+
+#[derive(Clone)]
+pub(crate) struct View {
     pub(crate) storage: Storage,
     pub(crate) dtype: DType,
     /// Lies within `storage`.
     pub(crate) layout: Layout,
 }
 
+impl View {
+    /// Whether the layout lies within the storage, at addresses that suit the dtype.
+    #[inline]
+    fn check(&self) -> Result<(), TensorError> {
+        let (needed, len) = (self.byte_span().end, self.storage.len());
+        ensure_shape!(
+            needed <= len,
+            "the view needs {needed} bytes, and its storage has {len}"
+        );
+        let address = self
+            .storage
+            .as_bytes()
+            .map_or(0, |bytes| bytes.as_ptr().addr());
+        match needed == 0 || address & (self.dtype.alignment() - 1) == 0 {
+            true => Ok(()),
+            false => Err(TensorError::Misaligned(self.dtype)),
+        }
+    }
+
+    /// All of the storage.
+    #[inline]
+    pub(crate) fn host_bytes(&self) -> Result<&[u8], TensorError> {
+        self.storage
+            .as_bytes()
+            .ok_or_else(|| TensorError::NotOnHost(self.storage.device()))
+    }
+
+    #[inline]
+    pub(crate) fn byte_span(&self) -> std::ops::Range<usize> {
+        let (span, size) = (self.layout.span(), self.dtype.size());
+        span.start * size..span.end * size
+    }
+}
+
 impl Tensor {
     /// Takes over `values`, in row-major order, with no copy.
     pub fn from_vec<T: Element>(values: Vec<T>, shape: &[usize]) -> Result<Self, TensorError> {
-        Self::filling(Buffer::from_vec(values), T::DTYPE, shape)
+        Self::filling(Storage::host(Buffer::from_vec(values)), T::DTYPE, shape)
     }
 
     /// Copies `values`, in row-major order.
@@ -51,17 +92,21 @@ impl Tensor {
 
     /// Copies the bytes of elements in row-major order.
     pub fn from_bytes(bytes: &[u8], dtype: DType, shape: &[usize]) -> Result<Self, TensorError> {
-        Self::filling(Buffer::copy_of(bytes)?, dtype, shape)
+        Self::filling(Storage::copy_of(bytes)?, dtype, shape)
     }
 
     /// A tensor of no dimensions.
     pub fn scalar<T: Element>(value: T) -> Self {
-        Self::from_vec(vec![value], &[]).expect("one element fills a scalar")
+        Self::from_slice(&[value], &[]).expect("one element fills a scalar")
     }
 
     /// A tensor whose bytes are all zero.
     pub fn zeros(dtype: DType, shape: &[usize]) -> Result<Self, TensorError> {
-        Self::filling(Buffer::zeros(Self::size_for(dtype, shape)?)?, dtype, shape)
+        Self::filling(
+            Storage::host(Buffer::zeros(Self::size_for(dtype, shape)?)?),
+            dtype,
+            shape,
+        )
     }
 
     /// Any view of `storage` that lies within it. `strides` and `offset` count elements.
@@ -75,21 +120,30 @@ impl Tensor {
         Self::new(storage, dtype, Layout::new(shape, strides, offset)?)
     }
 
-    #[inline]
     pub(crate) fn new(storage: Storage, dtype: DType, layout: Layout) -> Result<Self, TensorError> {
-        let (needed, len) = (layout.span().end * dtype.size(), storage.len());
-        ensure_shape!(
-            needed <= len,
-            "the view needs {needed} bytes, and its storage has {len}"
-        );
-        let address = storage.as_bytes().map_or(0, |bytes| bytes.as_ptr().addr());
-        if needed > 0 && address & (dtype.alignment() - 1) != 0 {
-            return Err(TensorError::Misaligned(dtype));
-        }
-        Ok(Self {
+        let view = Arc::new(View {
             storage,
             dtype,
             layout,
+        });
+        view.check().map(|()| Self { view })
+    }
+
+    /// As [`Self::new`], from the bytes of [`Layout::dims`]. The layout is built in its final place.
+    #[inline]
+    pub(crate) fn from_wire(
+        storage: Storage,
+        dtype: DType,
+        dims: &[u8],
+        offset: usize,
+    ) -> Option<Self> {
+        let mut view = UniqueArc::new(View {
+            storage,
+            dtype,
+            layout: Layout::default(),
+        });
+        (view.layout.read(dims, offset) && view.check().is_ok()).then(|| Self {
+            view: view.shareable(),
         })
     }
 
@@ -97,71 +151,79 @@ impl Tensor {
         Ok(Layout::contiguous(shape)?.numel() * dtype.size())
     }
 
-    /// A contiguous tensor over all of `buffer`.
+    /// A contiguous tensor over all of `storage`.
     pub(crate) fn filling(
-        buffer: Buffer,
+        storage: Storage,
         dtype: DType,
         shape: &[usize],
     ) -> Result<Self, TensorError> {
         let layout = Layout::contiguous(shape)?;
-        let (wanted, given) = (layout.numel(), buffer.len() as f64 / dtype.size() as f64);
+        let (wanted, given) = (layout.numel(), storage.len() as f64 / dtype.size() as f64);
         ensure_shape!(
-            wanted * dtype.size() == buffer.len(),
+            wanted * dtype.size() == storage.len(),
             "shape {shape:?} has {wanted} elements, but {given} were given"
         );
-        Self::new(Storage::host(buffer), dtype, layout)
+        Self::new(storage, dtype, layout)
     }
 
     /// The type of the elements.
+    #[inline]
     pub fn dtype(&self) -> DType {
-        self.dtype
+        self.view.dtype
     }
 
     /// The size of each dimension.
+    #[inline]
     pub fn shape(&self) -> &[usize] {
-        self.layout.shape()
+        self.view.layout.shape()
     }
 
     /// How many elements apart neighbours lie, in each dimension.
+    #[inline]
     pub fn strides(&self) -> &[usize] {
-        self.layout.strides()
+        self.view.layout.strides()
     }
 
     /// Where in the storage the first element lies, in elements.
+    #[inline]
     pub fn offset(&self) -> usize {
-        self.layout.offset()
+        self.view.layout.offset()
     }
 
     /// The number of elements.
+    #[inline]
     pub fn numel(&self) -> usize {
-        self.layout.numel()
+        self.view.layout.numel()
     }
 
     /// The device that holds the elements.
     pub fn device(&self) -> Device {
-        self.storage.device()
+        self.view.storage.device()
     }
 
     /// The bytes that this tensor is a view of.
+    #[inline]
     pub fn storage(&self) -> &Storage {
-        &self.storage
+        &self.view.storage
     }
 
     /// Whether the elements lie in row-major order with no gaps.
+    #[inline]
     pub fn is_contiguous(&self) -> bool {
-        self.layout.is_contiguous()
+        self.view.layout.is_contiguous()
     }
 
     /// Whether both are views of one storage.
     pub fn shares_storage(&self, other: &Self) -> bool {
-        self.storage.identity() == other.storage.identity()
+        self.view.storage.identity() == other.view.storage.identity()
     }
 
     /// Borrows the bytes of a contiguous tensor.
+    #[inline]
     pub fn as_bytes(&self) -> Result<&[u8], TensorError> {
-        let storage = self.host_bytes()?;
+        let storage = self.view.host_bytes()?;
         match self.is_contiguous() {
-            true => Ok(&storage[self.byte_span()]),
+            true => Ok(&storage[self.view.byte_span()]),
             false => Err(TensorError::NotContiguous),
         }
     }
@@ -178,16 +240,19 @@ impl Tensor {
 
     /// Borrows the bytes for writing. If the storage is shared or foreign, or the tensor is not
     /// contiguous, this tensor first becomes a contiguous copy.
+    #[inline]
     pub fn as_bytes_mut(&mut self) -> Result<&mut [u8], TensorError> {
-        if !self.is_contiguous() || self.storage.buffer_mut().is_none() {
+        let writable =
+            Arc::get_mut(&mut self.view).is_some_and(|view| view.storage.bytes_mut().is_some());
+        if !writable || !self.is_contiguous() {
             *self = self.copy()?;
         }
-        let span = self.byte_span();
-        let buffer = self
+        let view = self.view_mut();
+        let span = view.byte_span();
+        Ok(&mut view
             .storage
-            .buffer_mut()
-            .expect("the storage is this tensor's alone");
-        Ok(&mut buffer.as_mut_slice()[span])
+            .bytes_mut()
+            .expect("the storage is this tensor's alone")[span])
     }
 
     /// Borrows the elements for writing, as [`Self::as_bytes_mut`] does the bytes.
@@ -227,36 +292,27 @@ impl Tensor {
     /// This tensor on `device`, with the same strides. It is copied only if it lies elsewhere.
     pub fn to_device(&self, device: Device) -> Result<Self, TensorError> {
         Self::new(
-            device::transfer(&self.storage, device)?,
-            self.dtype,
-            self.layout.clone(),
+            device::transfer(&self.view.storage, device)?,
+            self.view.dtype,
+            self.view.layout.clone(),
         )
     }
 
     fn copy(&self) -> Result<Self, TensorError> {
-        let storage = self.host_bytes()?;
-        let mut buffer = Buffer::scratch(self.numel() * self.dtype.size())?;
-        self.layout
-            .gather(self.dtype.size(), storage, buffer.as_mut_slice());
-        Self::filling(buffer, self.dtype, self.shape())
+        let storage = self.view.host_bytes()?;
+        let mut buffer = Buffer::scratch(self.numel() * self.view.dtype.size())?;
+        self.view
+            .layout
+            .gather(self.view.dtype.size(), storage, buffer.as_mut_slice());
+        Self::filling(Storage::host(buffer), self.view.dtype, self.shape())
     }
 
-    /// All of the storage.
-    #[inline]
-    pub(crate) fn host_bytes(&self) -> Result<&[u8], TensorError> {
-        self.storage
-            .as_bytes()
-            .ok_or_else(|| TensorError::NotOnHost(self.device()))
-    }
-
-    #[inline]
-    pub(crate) fn byte_span(&self) -> std::ops::Range<usize> {
-        let (span, size) = (self.layout.span(), self.dtype.size());
-        span.start * size..span.end * size
+    pub(crate) fn view_mut(&mut self) -> &mut View {
+        Arc::make_mut(&mut self.view)
     }
 
     fn check_dtype<T: Element>(&self) -> Result<(), TensorError> {
-        let (actual, requested) = (self.dtype, T::DTYPE);
+        let (actual, requested) = (self.view.dtype, T::DTYPE);
         (actual == requested)
             .then_some(())
             .ok_or(TensorError::DType { actual, requested })
@@ -267,7 +323,8 @@ impl Tensor {
 impl PartialEq for Tensor {
     fn eq(&self, other: &Self) -> bool {
         let on_host = |tensor: &Self| tensor.to_device(Device::CPU)?.contiguous();
-        (self.dtype, self.shape(), self.device()) == (other.dtype, other.shape(), other.device())
+        (self.view.dtype, self.shape(), self.device())
+            == (other.view.dtype, other.shape(), other.device())
             && matches!((on_host(self), on_host(other)), (Ok(a), Ok(b)) if a.as_bytes() == b.as_bytes())
     }
 }
@@ -278,7 +335,7 @@ impl fmt::Debug for Tensor {
         write!(
             f,
             "Tensor({}{:?}, {})",
-            self.dtype,
+            self.view.dtype,
             self.shape(),
             self.device()
         )

@@ -48,7 +48,7 @@ impl Tensor {
             order.len() == ndim && (0..ndim).all(|dim| order.contains(&dim)),
             "{order:?} is not an order of {ndim} dimensions"
         );
-        self.view(
+        self.with_axes(
             order
                 .iter()
                 .map(|&dim| (self.shape()[dim], self.strides()[dim])),
@@ -64,7 +64,7 @@ impl Tensor {
             "shape {:?} cannot become {shape:?}",
             self.shape()
         );
-        self.contiguous()?.view(layout.axes(), 0)
+        self.contiguous()?.with_axes(layout.axes(), 0)
     }
 
     /// The tensor repeated along dimensions of size one and new leading ones, to fill `shape`.
@@ -72,7 +72,7 @@ impl Tensor {
         let added = shape.len().saturating_sub(self.shape().len());
         let pairs = || {
             std::iter::repeat_n((1, 0), added)
-                .chain(self.layout.axes())
+                .chain(self.view.layout.axes())
                 .zip(shape)
         };
         ensure_shape!(
@@ -82,7 +82,7 @@ impl Tensor {
             self.shape()
         );
         let axis = |((size, stride), &wanted)| (wanted, if size == wanted { stride } else { 0 });
-        self.view(pairs().map(axis), 0)
+        self.with_axes(pairs().map(axis), 0)
     }
 
     fn axis(&self, dim: usize) -> Result<(usize, usize), TensorError> {
@@ -100,19 +100,19 @@ impl Tensor {
         new: Option<(usize, usize)>,
         skipped: usize,
     ) -> Result<Self, TensorError> {
-        let axes = self.layout.axes().enumerate();
-        self.view(
+        let axes = self.view.layout.axes().enumerate();
+        self.with_axes(
             axes.filter_map(|(at, old)| if at == dim { new } else { Some(old) }),
             skipped,
         )
     }
 
-    fn view(
+    fn with_axes(
         &self,
         axes: impl Iterator<Item = (usize, usize)>,
         skipped: usize,
     ) -> Result<Self, TensorError> {
         let layout = Layout::from_axes(axes, self.offset() + skipped)?;
-        Self::new(self.storage.clone(), self.dtype, layout)
+        Self::new(self.view.storage.clone(), self.view.dtype, layout)
     }
 }

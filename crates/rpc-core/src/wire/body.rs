@@ -5,22 +5,21 @@
 
 use std::ops::Range;
 
-use bytes::{Buf, BufMut};
+use bytemuck::{Pod, Zeroable};
+use bytes::BufMut;
 use smallvec::SmallVec;
 
-use super::message::{Message, Tensors};
+use super::message::{Contents, Message};
 use super::{Malformed, spans, take};
 use crate::device::Storage;
 use crate::error::CallErrorKind;
 use crate::memory::{Buffer, OutOfMemory};
-use crate::tensor::{DType, Layout, Tensor, TensorError};
+use crate::tensor::{DType, Tensor, TensorError, View};
 
 /// Storages from this size up are attachments.
 const ATTACHED: usize = 16 << 10;
 /// The most attachments of one frame. Further storages lie in the body, whatever their size.
 pub(crate) const MAX_ATTACHMENTS: usize = 4096;
-/// In place of a storage's length: it is the next attachment.
-const NEXT_ATTACHMENT: u64 = u64::MAX;
 
 /// Host bytes that travel beside a frame.
 #[derive(Clone, Debug)]
@@ -70,86 +69,148 @@ impl Attachment {
     }
 }
 
-/// A message whose storages have been chosen, so that its size is known.
-pub(super) struct Body {
-    message: Message,
-    /// For each tensor, which of `storages` it is a view of.
-    homes: SmallVec<[u32; 4]>,
-    /// With each, whether it is an attachment.
-    storages: SmallVec<[(Attachment, bool); 1]>,
+/// How one tensor is described in a body. Its shape and strides follow, and then its storage's bytes
+/// unless they are elsewhere.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Descriptor {
+    /// The index of the first tensor with the same storage, which brings it along.
+    first: u32,
+    dtype: u8,
+    ndim: u8,
+    /// Not zero if the storage is the frame's next attachment.
+    attached: u16,
+    offset: u64,
+    /// How many bytes of storage follow.
+    len: u64,
+}
+
+/// The lengths of the payload and of the table of tensors, with which a body starts.
+type Counts = [u64; 2];
+
+/// What is sent for one tensor.
+#[derive(Clone, Default)]
+struct Place {
+    first: u32,
+    attached: bool,
+    offset: usize,
+    /// Which bytes of its storage it brings along. Only the first tensor of a storage brings any.
+    bytes: Range<usize>,
+}
+
+/// A message whose bytes have been chosen, so that its size is known.
+pub(super) struct Body<'a> {
+    message: &'a mut Contents,
+    places: SmallVec<[Place; 2]>,
     /// The size of the body itself.
     pub(super) len: usize,
     /// The size of its attachments.
     pub(super) attached: usize,
 }
 
-impl Body {
+impl<'a> Body<'a> {
     #[inline]
-    pub(super) fn plan(mut message: Message) -> Result<Self, CallErrorKind> {
-        let tensors = &mut message.tensors;
-        let views: usize = tensors
-            .iter()
-            .map(|tensor| 14 + 8 * tensor.layout.dims().len())
-            .sum();
-        let (mut len, mut attached) = (16 + message.payload.len() + views, 0);
-        let mut homes = SmallVec::from_elem(0, tensors.len());
-        let mut storages = SmallVec::new();
-        // One place is kept for the body itself.
-        let mut places = MAX_ATTACHMENTS - 1;
-
-        let mut sorted: SmallVec<[_; 4]> = tensors.iter_mut().zip(&mut homes).collect();
-        sorted.sort_unstable_by_key(|(tensor, _)| tensor.storage.identity());
-        for group in sorted.chunk_by_mut(|a, b| a.0.shares_storage(b.0)) {
-            group
-                .iter_mut()
-                .for_each(|(_, home)| **home = storages.len() as u32);
-            let mut views: SmallVec<[_; 4]> = group.iter_mut().map(|view| &mut *view.0).collect();
-            let bytes = spans::select(&mut views).map_err(unsendable)?;
-            let attach = bytes.len() >= ATTACHED && places > 0;
-            places -= usize::from(attach);
-            *(if attach { &mut attached } else { &mut len }) += bytes.len();
-            len += 8;
-            storages.push((bytes, attach));
-        }
-        drop(sorted);
-        Ok(Self {
+    pub(super) fn new(message: &'a mut Contents) -> Self {
+        let len = size_of::<Counts>() + message.payload.len();
+        Self {
             message,
-            homes,
-            storages,
+            places: SmallVec::new(),
             len,
-            attached,
-        })
+            attached: 0,
+        }
     }
 
-    /// Writes exactly `self.len` bytes, and returns the attachments.
     #[inline]
-    pub(super) fn write(self, out: &mut impl BufMut) -> Vec<Attachment> {
-        out.put_u64_le(self.message.payload.len() as u64);
-        out.put_u32_le(self.storages.len() as u32);
-        out.put_u32_le(self.homes.len() as u32);
-        out.put_slice(&self.message.payload);
-        let mut attachments = Vec::new();
-        for (storage, attach) in self.storages {
-            if attach {
-                out.put_u64_le(NEXT_ATTACHMENT);
-                attachments.push(storage);
-            } else {
-                out.put_u64_le(storage.len() as u64);
-                out.put_slice(storage.bytes());
-            }
+    pub(super) fn plan(&mut self) -> Result<(), CallErrorKind> {
+        match &mut self.message.tensors[..] {
+            [] => return Ok(()),
+            [tensor] => self.places.push(alone(tensor, 0).map_err(unsendable)?),
+            tensors => self.places = together(tensors).map_err(unsendable)?,
         }
-        for (tensor, &home) in self.message.tensors.iter().zip(&self.homes) {
-            out.put_u32_le(home);
-            out.put_slice(&[tensor.dtype as u8, tensor.shape().len() as u8]);
-            out.put_u64_le(tensor.offset() as u64);
-            tensor
-                .layout
-                .dims()
-                .iter()
-                .for_each(|&dim| out.put_u64_le(dim as u64));
+        // One is kept for the body itself.
+        let mut attachments_left = MAX_ATTACHMENTS - 1;
+        for (tensor, place) in self.message.tensors.iter().zip(&mut self.places) {
+            self.len += size_of::<Descriptor>() + size_of_val(tensor.view.layout.dims());
+            place.attached = place.bytes.len() >= ATTACHED && attachments_left > 0;
+            attachments_left -= usize::from(place.attached);
+            self.attached += if place.attached { place.bytes.len() } else { 0 };
+            self.len += if place.attached { 0 } else { place.bytes.len() };
         }
-        attachments
+        Ok(())
     }
+
+    /// Writes exactly `self.len` bytes, and adds the attachments.
+    #[inline]
+    pub(super) fn write(&self, out: &mut impl BufMut, attachments: &mut Vec<Attachment>) {
+        let Contents { payload, tensors } = &*self.message;
+        let counts: Counts = [payload.len() as u64, tensors.len() as u64];
+        out.put_slice(bytemuck::bytes_of(&counts));
+        out.put_slice(payload);
+        for (tensor, place) in tensors.iter().zip(&self.places) {
+            let View {
+                storage,
+                dtype,
+                layout,
+            } = &*tensor.view;
+            let bytes = match place.attached {
+                true => {
+                    attachments.push(Attachment::new(storage.clone(), place.bytes.clone()));
+                    &[]
+                }
+                false => &storage.as_bytes().unwrap_or_default()[place.bytes.clone()],
+            };
+            out.put_slice(bytemuck::bytes_of(&Descriptor {
+                first: place.first,
+                dtype: *dtype as u8,
+                ndim: layout.shape().len() as u8,
+                attached: place.attached.into(),
+                offset: place.offset as u64,
+                len: bytes.len() as u64,
+            }));
+            out.put_slice(bytemuck::cast_slice(layout.dims()));
+            out.put_slice(bytes);
+        }
+    }
+}
+
+/// The place of a tensor that shares its storage with no other in the message.
+#[inline]
+fn alone(tensor: &mut Tensor, first: u32) -> Result<Place, TensorError> {
+    tensor.view.host_bytes()?;
+    let (bytes, offset) = match tensor.is_contiguous() {
+        true => (tensor.view.byte_span(), 0),
+        false => (spans::select(&mut [tensor.view_mut()])?, tensor.offset()),
+    };
+    Ok(Place {
+        first,
+        attached: false,
+        offset,
+        bytes,
+    })
+}
+
+fn together(tensors: &mut [Tensor]) -> Result<SmallVec<[Place; 2]>, TensorError> {
+    let mut places = SmallVec::<[Place; 2]>::from_elem(Place::default(), tensors.len());
+    let mut sorted: SmallVec<[_; 8]> = (0u32..).zip(tensors).collect();
+    sorted.sort_unstable_by_key(|(index, tensor)| (tensor.storage().identity(), *index));
+    for group in sorted.chunk_by_mut(|a, b| a.1.shares_storage(b.1)) {
+        let first = group[0].0;
+        if let [(_, tensor)] = group {
+            places[first as usize] = alone(tensor, first)?;
+            continue;
+        }
+        let mut views: SmallVec<[_; 4]> = group
+            .iter_mut()
+            .map(|(_, tensor)| tensor.view_mut())
+            .collect();
+        places[first as usize].bytes = spans::select(&mut views)?;
+        drop(views);
+        for (index, tensor) in group {
+            let place = &mut places[*index as usize];
+            (place.first, place.offset) = (first, tensor.offset());
+        }
+    }
+    Ok(places)
 }
 
 #[cold]
@@ -169,42 +230,37 @@ pub(super) fn read(
     mut body: &[u8],
     attachments: Vec<Storage>,
 ) -> Result<Result<Message, OutOfMemory>, Malformed> {
-    let payload_len = body.try_get_u64_le()? as usize;
-    let (storage_count, tensor_count) = (body.try_get_u32_le()?, body.try_get_u32_le()?);
-    let payload = SmallVec::from_slice(take(&mut body, payload_len)?);
-
-    // The tables grow with what is really there, and never by the counts alone.
+    let [payload_len, count]: Counts =
+        bytemuck::pod_read_unaligned(take(&mut body, size_of::<Counts>())?);
+    let mut message = Message::default();
+    let Contents { payload, tensors } = &mut *message.0;
+    payload.extend_from_slice(take(&mut body, payload_len as usize)?);
+    // The table grows with what is really there, and never by the count alone.
     let mut attachments = attachments.into_iter();
-    let mut storages = SmallVec::<[Storage; 2]>::new();
-    for _ in 0..storage_count {
-        storages.push(match body.try_get_u64_le()? {
-            NEXT_ATTACHMENT => attachments
-                .next()
-                .ok_or(Malformed("an attachment is missing"))?,
-            len => match Buffer::copy_of(take(&mut body, len as usize)?) {
-                Ok(buffer) => Storage::host(buffer),
+    for index in 0..count {
+        let descriptor: Descriptor =
+            bytemuck::pod_read_unaligned(take(&mut body, size_of::<Descriptor>())?);
+        let dims = take(&mut body, 16 * usize::from(descriptor.ndim))?;
+        let bytes = take(&mut body, descriptor.len as usize)?;
+        let storage = match descriptor {
+            Descriptor { first, .. } if u64::from(first) != index => tensors
+                .get(first as usize)
+                .map(|first| first.storage().clone()),
+            Descriptor { attached: 0, .. } => match Storage::copy_of(bytes) {
+                Ok(storage) => Some(storage),
                 Err(error) => return Ok(Err(error)),
             },
-        });
-    }
-    let mut tensors = Tensors::new();
-    for _ in 0..tensor_count {
-        let storage = storages.get(body.try_get_u32_le()? as usize);
-        let storage = storage.ok_or(Malformed("a tensor has no storage"))?.clone();
-        let dtype = DType::ALL.get(usize::from(body.try_get_u8()?));
-        let dtype = *dtype.ok_or(Malformed("a dtype is unknown"))?;
-        let (ndim, offset) = (
-            usize::from(body.try_get_u8()?),
-            body.try_get_u64_le()? as usize,
-        );
-        let dims = take(&mut body, 16 * ndim)?.as_chunks().0.iter();
-        let tensor =
-            Layout::from_dims(dims.map(|&dim| usize::from_le_bytes(dim)).collect(), offset)
-                .and_then(|layout| Tensor::new(storage, dtype, layout));
-        tensors.push(tensor.map_err(|_| Malformed("a tensor does not fit its storage"))?);
+            _ => attachments.next(),
+        };
+        let storage = storage.ok_or(Malformed("a tensor has no storage"))?;
+        let dtype = *DType::ALL
+            .get(usize::from(descriptor.dtype))
+            .ok_or(Malformed("a dtype is unknown"))?;
+        let tensor = Tensor::from_wire(storage, dtype, dims, descriptor.offset as usize);
+        tensors.push(tensor.ok_or(Malformed("a tensor does not fit its storage"))?);
     }
     if !body.is_empty() || attachments.next().is_some() {
         return Err(Malformed("it has bytes left over"));
     }
-    Ok(Ok(Message { payload, tensors }))
+    Ok(Ok(message))
 }

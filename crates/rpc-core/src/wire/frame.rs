@@ -1,11 +1,14 @@
 //! The frame: a fixed header, a function's name and metadata if it is a request, and a body.
 
 use std::collections::BTreeMap;
+use std::mem::offset_of;
 use std::sync::Arc;
+use std::thread::LocalKey;
 
 use bytemuck::{CheckedBitPattern, NoUninit};
 
 use super::body::{self, Attachment, Body};
+use super::recycled::{Recycle, Recycled, Spares};
 use super::{Malformed, Message, take};
 use crate::device::Storage;
 use crate::error::CallErrorKind;
@@ -93,20 +96,38 @@ impl Metadata {
 }
 
 /// A frame on its way out.
-#[derive(Debug)]
-pub(crate) struct Frame {
+pub(crate) type Frame = Recycled<Parts>;
+
+#[derive(Debug, Default)]
+pub(crate) struct Parts {
     pub(crate) bytes: Vec<u8>,
     pub(crate) attachments: Vec<Attachment>,
+}
+
+thread_local! {
+    static SPARES: Spares<Parts> = const { Spares::new(Vec::new()) };
+}
+
+impl Recycle for Parts {
+    const SPARES: &LocalKey<Spares<Self>> = &SPARES;
+    const MOST: usize = 2;
+
+    #[inline]
+    fn clear(&mut self) -> bool {
+        self.bytes.clear();
+        self.attachments.clear();
+        self.attachments.capacity() <= 16
+    }
 }
 
 impl Frame {
     /// A frame with no body.
     pub(crate) fn signal(kind: Kind, call: u64) -> Self {
-        let bytes = bytemuck::bytes_of(&Header::new(kind, call)).to_vec();
-        Self {
-            bytes,
-            attachments: Vec::new(),
-        }
+        let mut frame = Self::default();
+        frame
+            .bytes
+            .extend_from_slice(bytemuck::bytes_of(&Header::new(kind, call)));
+        frame
     }
 
     /// A frame of the protocol's own, which no limit of the user's applies to.
@@ -128,7 +149,7 @@ impl Frame {
         mut header: Header,
         name: &str,
         metadata: &Metadata,
-        message: Message,
+        mut message: Message,
         limit: usize,
     ) -> Result<Self, CallErrorKind> {
         let metadata = metadata.0.as_ref().map_or_else(Vec::new, |pairs| {
@@ -136,7 +157,8 @@ impl Frame {
         });
         header.name_len = short_length("the function's name", name.len(), MAX_NAME)?;
         header.metadata_len = short_length("the metadata", metadata.len(), MAX_METADATA)?;
-        let body = Body::plan(message)?;
+        let mut body = Body::new(&mut message.0);
+        body.plan()?;
         let size = body.len + body.attached;
         if size > limit {
             return Err(CallErrorKind::TooLarge { size, limit });
@@ -146,26 +168,29 @@ impl Frame {
         } else {
             0
         };
-        let mut bytes = Vec::with_capacity(HEADER + name.len() + metadata.len() + inline);
+        let mut frame = Self::default();
+        let Parts { bytes, attachments } = &mut *frame;
+        bytes.reserve_exact(HEADER + name.len() + metadata.len() + inline);
         bytes.extend_from_slice(bytemuck::bytes_of(&header));
         bytes.extend_from_slice(name.as_bytes());
         bytes.extend_from_slice(&metadata);
         if inline > 0 {
-            let attachments = body.write(&mut bytes);
-            return Ok(Self { bytes, attachments });
+            body.write(bytes, attachments);
+        } else {
+            let mut beside = Buffer::scratch(body.len)?;
+            body.write(&mut beside.as_mut_slice(), attachments);
+            attachments.push(Attachment::whole(beside));
         }
-        let mut beside = Buffer::scratch(body.len)?;
-        let mut attachments = body.write(&mut beside.as_mut_slice());
-        attachments.push(Attachment::whole(beside));
-        Ok(Self { bytes, attachments })
+        Ok(frame)
     }
 
-    /// Changes the header, for what is known only when the frame leaves.
+    /// Sets what is known only when a request leaves.
     #[inline]
-    pub(crate) fn stamp(&mut self, change: impl FnOnce(&mut Header)) {
-        let mut header = bytemuck::checked::pod_read_unaligned(&self.bytes[..HEADER]);
-        change(&mut header);
-        self.bytes[..HEADER].copy_from_slice(bytemuck::bytes_of(&header));
+    pub(crate) fn stamp(&mut self, call: u64, remaining: u64) {
+        let mut set =
+            |at: usize, value: u64| self.bytes[at..][..8].copy_from_slice(&value.to_le_bytes());
+        set(offset_of!(Header, call), call);
+        set(offset_of!(Header, remaining), remaining);
     }
 
     #[inline]

@@ -3,54 +3,73 @@
 //! In the payload a tensor is extension type 1, holding its index in that table.
 
 use std::cell::RefCell;
+use std::thread::LocalKey;
 
 use serde::de::{DeserializeOwned, Error as _};
 use serde::ser::Error as _;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_bytes::ByteArray;
-use smallvec::SmallVec;
 
 use super::depth;
+use super::recycled::{Recycle, Recycled, Spares};
+use crate::error::{CallErrorKind, Failure};
 use crate::tensor::Tensor;
 
 const TENSOR_EXTENSION: i8 = 1;
 const OUTSIDE_A_CALL: &str = "a Tensor can be serialized only as part of a call or its result";
 
-pub(super) type Tensors = SmallVec<[Tensor; 1]>;
-
-scoped_tls::scoped_thread_local!(static OUTGOING: RefCell<Tensors>);
-scoped_tls::scoped_thread_local!(static INCOMING: Tensors);
+scoped_tls::scoped_thread_local!(static OUTGOING: RefCell<Vec<Tensor>>);
+scoped_tls::scoped_thread_local!(static INCOMING: Vec<Tensor>);
 
 /// An encoded value.
 #[doc(hidden)]
 #[derive(Debug, Default)]
-pub struct Message {
-    pub(super) payload: SmallVec<[u8; 48]>,
-    pub(super) tensors: Tensors,
+pub struct Message(pub(super) Recycled<Contents>);
+
+#[derive(Debug, Default)]
+pub(super) struct Contents {
+    pub(super) payload: Vec<u8>,
+    pub(super) tensors: Vec<Tensor>,
+}
+
+thread_local! {
+    static SPARES: Spares<Contents> = const { Spares::new(Vec::new()) };
+}
+
+impl Recycle for Contents {
+    const SPARES: &LocalKey<Spares<Self>> = &SPARES;
+    /// A few batches of frames.
+    const MOST: usize = 256;
+
+    #[inline]
+    fn clear(&mut self) -> bool {
+        self.payload.clear();
+        self.tensors.clear();
+        self.payload.capacity() <= 512 && self.tensors.capacity() <= 16
+    }
 }
 
 impl Message {
     #[inline]
-    pub(crate) fn encode<T: Serialize + ?Sized>(value: &T) -> Result<Self, String> {
-        let (mut payload, tensors) = (SmallVec::new(), RefCell::default());
-        OUTGOING
-            .set(&tensors, || {
-                rmp_serde::encode::write_named(&mut payload, value)
-            })
-            .map_err(|error| error.to_string())?;
-        Ok(Self {
-            payload,
-            tensors: tensors.into_inner(),
-        })
+    pub(crate) fn encode<T: Serialize + ?Sized>(value: &T) -> Result<Self, Failure> {
+        let mut message = Self::default();
+        let Contents { payload, tensors } = &mut *message.0;
+        let table = RefCell::new(std::mem::take(tensors));
+        let written = OUTGOING.set(&table, || {
+            rmp_serde::encode::write_named(payload, value).map_err(unsendable)
+        });
+        *tensors = table.into_inner();
+        written.map(|()| message)
     }
 
     /// Consumes the message, so that the value holds the only handles to its tensors.
     #[inline]
-    pub(crate) fn decode<T: DeserializeOwned>(self) -> Result<T, String> {
-        depth::check(&self.payload)?;
+    pub(crate) fn decode<T: DeserializeOwned>(mut self) -> Result<T, String> {
+        let Contents { payload, tensors } = &mut *self.0;
+        depth::check(payload)?;
         let mut unknown = None;
-        let mut reader = rmp_serde::Deserializer::from_read_ref(&self.payload[..]);
-        let value = INCOMING.set(&self.tensors, || {
+        let mut reader = rmp_serde::Deserializer::from_read_ref(&payload[..]);
+        let value = INCOMING.set(tensors, || {
             serde_ignored::deserialize(&mut reader, |path| {
                 unknown.get_or_insert_with(|| path.to_string());
             })
@@ -61,6 +80,11 @@ impl Message {
             (Err(error), _) => Err(describe::<T>(&error)),
         }
     }
+}
+
+#[cold]
+fn unsendable(error: rmp_serde::encode::Error) -> Failure {
+    CallErrorKind::Encode(error.to_string()).not_run()
 }
 
 #[cold]

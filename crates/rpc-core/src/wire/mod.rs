@@ -7,6 +7,7 @@ mod body;
 mod depth;
 mod frame;
 mod message;
+mod recycled;
 mod spans;
 
 pub(crate) use body::{Attachment, MAX_ATTACHMENTS};
@@ -17,12 +18,6 @@ pub use message::Message;
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("the peer sent a malformed frame: {0}")]
 pub(crate) struct Malformed(pub(crate) &'static str);
-
-impl From<bytes::TryGetError> for Malformed {
-    fn from(_: bytes::TryGetError) -> Self {
-        Self("it is cut short")
-    }
-}
 
 /// Splits the next `len` bytes off `bytes`.
 #[inline]

@@ -8,39 +8,36 @@ use std::ops::Range;
 
 use smallvec::SmallVec;
 
-use super::Attachment;
 use crate::device::Storage;
 use crate::memory::Buffer;
-use crate::tensor::{Layout, Tensor, TensorError};
+use crate::tensor::{Layout, TensorError, View};
 
 /// A span up to this size keeps its strides however little of it is covered.
 const SMALL_SPAN: usize = 8 << 10;
 /// A multiple of every element's size.
 const ANY_ELEMENT: usize = 16;
 
-/// The bytes to send for `views`, which share a storage. Rewrites their layouts to match.
-#[inline]
-pub(super) fn select(views: &mut [&mut Tensor]) -> Result<Attachment, TensorError> {
+/// The bytes to send for `views`, which share a storage. It may give them another storage, and leaves
+/// their offsets counting from the start of those bytes.
+pub(super) fn select(views: &mut [&mut View]) -> Result<Range<usize>, TensorError> {
     views[0].host_bytes()?;
     match without_gaps(views) {
         Some(range) => {
             views
                 .iter_mut()
                 .for_each(|view| shift(view, range.start, 0));
-            Ok(Attachment::new(views[0].storage.clone(), range))
+            Ok(range)
         }
         None => rebuild(views),
     }
 }
 
-#[inline]
-fn is_empty(view: &Tensor) -> bool {
-    view.shape().contains(&0)
+fn is_empty(view: &View) -> bool {
+    view.layout.shape().contains(&0)
 }
 
 /// Moves a view so that what lay at byte `from` lies at byte `to`.
-#[inline]
-fn shift(view: &mut Tensor, from: usize, to: usize) {
+fn shift(view: &mut View, from: usize, to: usize) {
     let offset = match is_empty(view) {
         true => 0,
         false if from == to => return,
@@ -50,14 +47,13 @@ fn shift(view: &mut Tensor, from: usize, to: usize) {
 }
 
 /// The one range that the views cover in full, if there is one. Sorts them by where they start.
-#[inline]
-fn without_gaps(views: &mut [&mut Tensor]) -> Option<Range<usize>> {
+fn without_gaps(views: &mut [&mut View]) -> Option<Range<usize>> {
     views.sort_unstable_by_key(|view| view.byte_span().start);
     let mut covered: Option<Range<usize>> = None;
     for view in views.iter().filter(|view| !is_empty(view)) {
         let span = view.byte_span();
         let covered = covered.get_or_insert(span.start..span.start);
-        let dense = view.is_contiguous() || view.layout.footprint().is_contiguous();
+        let dense = view.layout.is_contiguous() || view.layout.footprint().is_contiguous();
         if !dense || span.start > covered.end || covered.start & (view.dtype.size() - 1) != 0 {
             return None;
         }
@@ -84,9 +80,9 @@ enum Step {
 }
 
 /// Builds a new storage that holds the views, which are sorted, and zeros.
-fn rebuild(views: &mut [&mut Tensor]) -> Result<Attachment, TensorError> {
-    let source = views[0].storage.clone();
-    let (empty, mut views): (Vec<_>, Vec<_>) = views
+fn rebuild(all: &mut [&mut View]) -> Result<Range<usize>, TensorError> {
+    let source = all[0].storage.clone();
+    let (empty, mut views): (Vec<_>, Vec<_>) = all
         .iter_mut()
         .map(|view| &mut **view)
         .partition(|view| is_empty(view));
@@ -151,21 +147,24 @@ fn rebuild(views: &mut [&mut Tensor]) -> Result<Attachment, TensorError> {
             }
         }
     }
-    Ok(Attachment::new(Storage::host(buffer), 0..len))
+    let storage = Storage::host(buffer);
+    all.iter_mut()
+        .for_each(|view| view.storage = storage.clone());
+    Ok(0..len)
 }
 
-fn key(view: &Tensor) -> (usize, usize, &Layout) {
+fn key(view: &View) -> (usize, usize, &Layout) {
     (view.byte_span().start, view.dtype.size(), &view.layout)
 }
 
-fn distinct<'a>(views: &'a [&mut Tensor]) -> impl Iterator<Item = &'a Tensor> {
+fn distinct<'a>(views: &'a [&mut View]) -> impl Iterator<Item = &'a View> {
     views
         .chunk_by(|a, b| key(a) == key(b))
         .map(|equal| &*equal[0])
 }
 
 /// The bytes from the first view to the end of the last, starting where every dtype is aligned.
-fn span(views: &[&mut Tensor]) -> Range<usize> {
+fn span(views: &[&mut View]) -> Range<usize> {
     let widest = views
         .iter()
         .map(|view| view.dtype.size())
@@ -179,14 +178,14 @@ fn span(views: &[&mut Tensor]) -> Range<usize> {
     views[0].byte_span().start / widest * widest..end
 }
 
-fn is_worth_keeping(views: &[&mut Tensor]) -> bool {
+fn is_worth_keeping(views: &[&mut View]) -> bool {
     let covered = distinct(views).map(|view| view.layout.footprint().numel() * view.dtype.size());
     let covered = covered.fold(0, usize::saturating_add);
     span(views).len() <= SMALL_SPAN.max(covered.saturating_mul(2))
 }
 
 /// How many of the first views have spans that reach into one another.
-fn chained(views: &[&mut Tensor]) -> usize {
+fn chained(views: &[&mut View]) -> usize {
     let mut end = views[0].byte_span().end;
     let mut reached = |span: Range<usize>| {
         let reached = span.start < end;
@@ -200,7 +199,7 @@ fn chained(views: &[&mut Tensor]) -> usize {
 }
 
 /// Whether two different views have a byte in common, as a row and a column of one matrix do.
-fn overlap(views: &[&mut Tensor]) -> bool {
+fn overlap(views: &[&mut View]) -> bool {
     if distinct(views).nth(1).is_none() {
         return false;
     }

@@ -111,7 +111,7 @@ proptest! {
         let message = Parsed::new(&frame.bytes).and_then(|parsed| Message::unpack(parsed.body, received(&frame)));
         if let Ok(Ok(message)) = message {
             prop_assert!(cut.is_none(), "a frame that was cut short passed");
-            prop_assert!(message.tensors.iter().all(|view| view.byte_span().end <= view.storage().len()));
+            prop_assert!(message.0.tensors.iter().all(|view| view.view.byte_span().end <= view.storage().len()));
             let _ = message.decode::<Vec<Tensor>>();
         }
     }
@@ -220,14 +220,9 @@ fn a_chain_of_enum_variants_cannot_overflow_the_stack() {
         E,
     }
     let chain = |links: usize| {
-        let payload = [b"\x81\xa1L".repeat(links), b"\xa1E".to_vec()]
-            .concat()
-            .into();
-        Message {
-            payload,
-            ..Message::default()
-        }
-        .decode::<Chain>()
+        let mut message = Message::default();
+        message.0.payload = [b"\x81\xa1L".repeat(links), b"\xa1E".to_vec()].concat();
+        message.decode::<Chain>()
     };
     assert!(chain(128).is_ok());
     for links in [129, 1 << 20] {
@@ -256,7 +251,7 @@ fn the_depth_check_keeps_its_place_across_values_of_every_type() {
         );
         200
     ];
-    let flat = Message::encode(&rows).unwrap().payload;
+    let flat = Message::encode(&rows).unwrap().0.payload.clone();
     assert_eq!(depth::check(&flat), Ok(()));
     let then_deep = [&[0x92], &flat[..], &[0x91; 128], &[0]].concat();
     assert!(depth::check(&then_deep).is_err());

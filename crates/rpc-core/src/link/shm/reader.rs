@@ -13,7 +13,7 @@ use super::writer::ShmLink;
 use crate::device::Storage;
 use crate::link::record::{Kind, Record};
 use crate::link::sleep::SleepFlag;
-use crate::link::{Attachments, Bell, LinkError, Reader, Sink};
+use crate::link::{Attachments, Bell, Link, LinkError, Reader, Sink};
 use crate::memory::{Buffer, Segment};
 use crate::wire::Malformed;
 
@@ -46,6 +46,9 @@ fn handle(link: &ShmLink, record: Record<'_>, sink: &mut Sink<'_>) -> Result<usi
     let awaited = || link.awaited.lock().as_mut()?.remove(&transfer);
     let mut adopted = 0;
     match record.kind() {
+        Kind::Frame if record.spans().len() == 0 => {
+            sink(record.frame, Attachments::Here(Vec::new()))?
+        }
         Kind::Frame => {
             let storages = adopt(&link.segment, &record, &mut adopted)?;
             sink(record.frame, Attachments::Here(storages))?;
@@ -102,7 +105,7 @@ fn adopt(
 
 impl Reader for ShmReader {
     fn receive(&mut self, sink: &mut Sink<'_>) -> Result<bool, LinkError> {
-        self.link.drain_overflow();
+        self.link.catch_up();
         let mut records = 0;
         while records < BATCH
             && let Some(bytes) = self.consumer.next()?
@@ -146,6 +149,7 @@ impl Reader for ShmReader {
                 Err(end) => break Some(end),
             }
         };
-        self.link.use_room();
+        // The peer may have rung to say that the ring has room again.
+        self.link.flush();
     }
 }

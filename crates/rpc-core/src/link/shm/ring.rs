@@ -2,7 +2,8 @@
 //!
 //! Each record starts on a cache line with a word that holds its length. The consumer polls that very
 //! word, so one cache miss brings both the news and the first bytes. Zero means "not yet": before the
-//! producer publishes a record, it zeroes the word of the next one.
+//! producer publishes a record, it zeroes the word of the next one. Records are published in batches by
+//! holding back the first one's word.
 #![allow(unsafe_code)]
 
 use std::ptr::NonNull;
@@ -24,6 +25,8 @@ const CONTROLS: usize = 64 << 10;
 pub(super) const HEAD: usize = CONTROLS + 2 * CAPACITY;
 
 const LINE: usize = 64;
+/// How far ahead of the producer lines are fetched.
+const AHEAD: usize = 8 << 10;
 const WORD: usize = size_of::<usize>();
 /// In place of a length: the next record is at the start of the ring.
 const WRAP: usize = usize::MAX;
@@ -89,6 +92,24 @@ impl Ring {
         unsafe { self.data.add(position % CAPACITY).cast().as_ref() }
     }
 
+    /// Starts to fetch lines from the other core, which can take longer than a whole call.
+    #[inline]
+    fn prefetch(&self, position: usize, len: usize, to_write: bool) {
+        for line in (position..position + len).step_by(LINE) {
+            let address = self.contents(line);
+            cfg_select! {
+                // SAFETY: a prefetch has no effect that a program can see.
+                target_arch = "x86_64" => unsafe {
+                    match to_write {
+                        true => std::arch::asm!("prefetchw [{}]", in(reg) address, options(nostack, readonly, preserves_flags)),
+                        false => std::arch::asm!("prefetcht0 [{}]", in(reg) address, options(nostack, readonly, preserves_flags)),
+                    }
+                },
+                _ => { let _ = (address, to_write); }
+            }
+        }
+    }
+
     #[inline]
     fn contents(&self, position: usize) -> *mut u8 {
         self.data.as_ptr().wrapping_add(position % CAPACITY + WORD)
@@ -102,6 +123,7 @@ pub(super) fn open(segment: &Arc<Segment>, side: Side) -> (Producer, Consumer) {
         ring: Ring::new(segment, ours),
         position: 0,
         consumed: 0,
+        held: None,
     };
     (
         producer,
@@ -118,15 +140,29 @@ pub(super) struct Producer {
     position: usize,
     /// The consumer's position when it was last looked up.
     consumed: usize,
+    /// The position and the word of the first record that is not yet published.
+    held: Option<(usize, usize)>,
 }
 
 impl Producer {
-    /// How many bytes have been published so far.
-    pub(super) fn position(&self) -> usize {
-        self.position
+    /// How many bytes have been written and not published.
+    #[inline]
+    pub(super) fn unpublished(&self) -> usize {
+        self.held
+            .map_or(0, |(position, _)| self.position - position)
     }
 
-    /// Publishes `parts` as one record. If there is no room, asks the consumer to say when there is.
+    /// Shows the consumer all that has been written. False if that was nothing.
+    #[inline]
+    pub(super) fn publish(&mut self) -> bool {
+        // Pairs with the load in `next`.
+        self.held
+            .take()
+            .map(|(position, word)| self.ring.word(position).store(word, Release))
+            .is_some()
+    }
+
+    /// Writes `parts` as one record. If there is no room, asks the consumer to say when there is.
     #[inline]
     pub(super) fn push(&mut self, parts: &[&[u8]]) -> bool {
         let len = parts.iter().map(|part| part.len()).sum();
@@ -144,10 +180,18 @@ impl Producer {
             unsafe { target.copy_from_nonoverlapping(part.as_ptr(), part.len()) };
             target = target.wrapping_add(part.len());
         }
-        self.ring.word(start).store(len, Release); // pairs with the load in `next`
+        let mut word = len;
         if start != self.position {
-            self.ring.word(self.position).store(WRAP, Release);
+            self.ring
+                .word(start)
+                .store(std::mem::replace(&mut word, WRAP), Relaxed);
         }
+        match self.held {
+            Some(_) => self.ring.word(self.position).store(word, Relaxed),
+            None => self.held = Some((self.position, word)),
+        }
+        // The consumer's cache still has the lines ahead, from the last time round.
+        self.ring.prefetch(end + AHEAD, slot(len).min(AHEAD), true);
         self.position = end;
         true
     }
@@ -191,6 +235,7 @@ impl Consumer {
             return Err(Malformed("its record does not fit the ring"));
         }
         self.position += slot(len);
+        self.ring.prefetch(start + LINE, slot(len) - LINE, false);
         // SAFETY: the record lies within the ring. The producer leaves it alone until `report`, which
         // cannot be called during this borrow. That the peer keeps to this rests on trust in members.
         Ok(Some(unsafe {
@@ -239,6 +284,7 @@ mod tests {
                 let record = vec![number as u8 | 1; len];
                 let (first, second) = record.split_at(len / 3);
                 if !producer.push(&[first, second]) {
+                    producer.publish();
                     while let Some(record) = consumer.next().unwrap() {
                         prop_assert!(Some(record) == expected.pop_front().as_deref());
                     }
@@ -247,6 +293,7 @@ mod tests {
                 }
                 expected.push_back(record);
                 for _ in 1..reads {
+                    producer.publish();
                     prop_assert!(consumer.next().unwrap() == expected.pop_front().as_deref());
                     consumer.report();
                 }

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 use std::io::IoSlice;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
@@ -22,6 +22,9 @@ use crate::link::{Backlog, Lane, Link, Pace, Ticket};
 use crate::memory::{Buffer, OutOfMemory, Segment};
 use crate::wire::{Attachment, Frame, MAX_ATTACHMENTS};
 
+/// A batch is published at this size. Each publication takes a cache line from a polling reader.
+const BATCH: usize = 4 << 10;
+
 pub(super) struct ShmLink {
     pub(super) segment: Arc<Segment>,
     pub(super) socket: Arc<Socket>,
@@ -30,6 +33,8 @@ pub(super) struct ShmLink {
     pub(super) awaited: Mutex<Option<FxHashMap<u64, oneshot::Sender<Vec<Storage>>>>>,
     outgoing: Mutex<Outgoing>,
     ring: Ring,
+    /// Whether a flush may have anything to do.
+    unsent: AtomicBool,
     /// The bytes in `outgoing.overflow`.
     overflowed: AtomicUsize,
     /// The counterpart of the ring's `adopted`: what has been put into blocks for the peer.
@@ -74,6 +79,7 @@ impl ShmLink {
             awaited: Mutex::new(Some(FxHashMap::default())),
             outgoing: Mutex::new(outgoing),
             ring,
+            unsent: AtomicBool::new(false),
             overflowed: AtomicUsize::new(0),
             offered: Default::default(),
             this: this.clone(),
@@ -86,11 +92,14 @@ impl ShmLink {
         let _ = self.socket.send(&[IoSlice::new(&[0])]);
     }
 
-    /// Runs `write` on the ring, and then wakes the peer if it sleeps.
-    #[inline]
+    /// Runs `write` on the ring, publishes what it wrote, and wakes the peer if it sleeps.
     fn writing<T>(&self, write: impl FnOnce(&mut Outgoing) -> T) -> T {
+        self.writing_at(Pace::Crowded, write)
+    }
+
+    #[inline]
+    fn writing_at<T>(&self, pace: Pace, write: impl FnOnce(&mut Outgoing) -> T) -> T {
         let mut outgoing = self.outgoing.lock();
-        let before = outgoing.producer.position();
         for owed in self.segment.take_owed().chunks(MAX_ATTACHMENTS) {
             let spans: Vec<_> = owed
                 .iter()
@@ -99,9 +108,12 @@ impl ShmLink {
             self.post(&mut outgoing, Record::new(Kind::Returned, 0, &spans, &[]));
         }
         let result = write(&mut outgoing);
-        let wrote = outgoing.producer.position() != before;
+        let waits = pace == Pace::Batched && outgoing.producer.unpublished() < BATCH;
+        let published = !waits && outgoing.producer.publish();
+        self.unsent
+            .store(waits || !outgoing.overflow.is_empty(), Relaxed);
         drop(outgoing);
-        if wrote && self.ring.control().asleep.claim() {
+        if published && self.ring.control().asleep.claim() {
             self.ring_bell();
         }
         result
@@ -117,28 +129,11 @@ impl ShmLink {
         }
     }
 
-    /// Moves waiting records into the ring, as far as it has room.
+    /// Flushes, if this thread has left anything unsent.
     #[inline]
-    pub(super) fn drain_overflow(&self) {
-        if self.overflowed.load(Relaxed) > 0 {
-            self.writing(|outgoing| self.push_overflow(outgoing));
-        }
-    }
-
-    /// As [`Self::drain_overflow`], for when the peer has said that there is room. It takes the lock
-    /// in any case, since the sender that asked for room may not have queued its record yet.
-    pub(super) fn use_room(&self) {
-        self.writing(|outgoing| self.push_overflow(outgoing));
-    }
-
-    fn push_overflow(
-        &self,
-        Outgoing {
-            producer, overflow, ..
-        }: &mut Outgoing,
-    ) {
-        while let Some(record) = overflow.pop_front_if(|record| producer.push(&[record])) {
-            self.overflowed.fetch_sub(record.len(), Relaxed);
+    pub(super) fn catch_up(&self) {
+        if self.unsent.load(Relaxed) {
+            self.flush();
         }
     }
 
@@ -161,7 +156,8 @@ impl ShmLink {
                 outgoing,
                 Record::new(Kind::Laned, transfer, &spans, &frame.bytes),
             );
-            self.lanes.send(transfer, frame.attachments);
+            self.lanes
+                .send(transfer, std::mem::take(&mut frame.attachments));
             Ticket(transfer)
         })))
     }
@@ -221,7 +217,7 @@ impl Link for ShmLink {
         Transport::SharedMemory
     }
 
-    fn send(&self, mut frame: Frame, _: Pace) -> Result<Option<Ticket>, OutOfMemory> {
+    fn send(&self, mut frame: Frame, mut pace: Pace) -> Result<Option<Ticket>, OutOfMemory> {
         let mut spans = Vec::new();
         if !frame.attachments.is_empty() {
             let (bytes, volatile) = (
@@ -237,8 +233,10 @@ impl Link for ShmLink {
             }
             spans = hand_over(fill.at_once().ok_or(OutOfMemory(bytes))?);
             self.offer(bytes);
+            // The next call may be slow to copy too.
+            pace = Pace::Crowded;
         }
-        self.writing(|outgoing| {
+        self.writing_at(pace, |outgoing| {
             self.post(outgoing, Record::new(Kind::Frame, 0, &spans, &frame.bytes))
         });
         Ok(None)
@@ -260,6 +258,18 @@ impl Link for ShmLink {
             }
             stopped
         })
+    }
+
+    fn flush(&self) {
+        self.writing(
+            |Outgoing {
+                 producer, overflow, ..
+             }| {
+                while let Some(record) = overflow.pop_front_if(|record| producer.push(&[record])) {
+                    self.overflowed.fetch_sub(record.len(), Relaxed);
+                }
+            },
+        );
     }
 
     fn backlog(&self) -> Backlog {
@@ -291,7 +301,7 @@ impl Link for ShmLink {
 
     fn age(&self, now: Moment) {
         // Tells the peer of dropped blocks, if no frame has done so.
-        self.writing(|_| ());
+        self.flush();
         self.segment.age(now);
     }
 }

@@ -8,7 +8,7 @@ use super::MAX_FOLLOWING;
 use super::writer::TcpLink;
 use crate::device::Storage;
 use crate::link::record::{Kind, MAX_RECORD, Record};
-use crate::link::{Attachments, Bell, Link, LinkError, Reader, Sink};
+use crate::link::{Attachments, Bell, LinkError, Reader, Sink};
 use crate::memory::Buffer;
 use crate::wire::Malformed;
 
@@ -133,7 +133,7 @@ impl TcpReader {
 
 impl Reader for TcpReader {
     fn receive(&mut self, sink: &mut Sink<'_>) -> Result<bool, LinkError> {
-        self.link.flush();
+        self.link.catch_up();
         // While an attachment is incomplete the buffer is empty, so the order is right.
         let place = self.following.as_mut().map_or(&mut [][..], Following::room);
         let room = place.len();

@@ -138,6 +138,14 @@ impl TcpLink {
         })
     }
 
+    /// Flushes, if this thread has left anything unsent.
+    #[inline]
+    pub(super) fn catch_up(&self) {
+        if self.unsent.load(Relaxed) > 0 {
+            self.flush();
+        }
+    }
+
     fn write(&self, queue: &mut Queue) {
         if queue.write(&self.socket).is_err() {
             // The reader reports the end, after the frames that came before it.
@@ -204,13 +212,14 @@ impl Link for TcpLink {
         if frame.attached() > most || queue.unsent > CROWDED_FOLLOWING {
             queue.push_record(Record::new(Kind::Laned, transfer, &spans, &frame.bytes));
             self.write(&mut queue);
-            self.lanes.send(transfer, frame.attachments);
+            self.lanes
+                .send(transfer, std::mem::take(&mut frame.attachments));
             return Ok(Some(Ticket(transfer)));
         }
         queue.push_record(Record::new(Kind::Frame, transfer, &spans, &frame.bytes));
         frame
             .attachments
-            .into_iter()
+            .drain(..)
             .for_each(|bytes| queue.push_chunk(Chunk::Attachment(bytes)));
         queue.push_chunk(Chunk::Verdict {
             transfer,
@@ -242,15 +251,8 @@ impl Link for TcpLink {
         })
     }
 
-    fn batches(&self) -> bool {
-        true
-    }
-
-    #[inline]
     fn flush(&self) {
-        if self.unsent.load(Relaxed) > 0 {
-            self.write(&mut self.queue.lock());
-        }
+        self.write(&mut self.queue.lock());
     }
 
     fn backlog(&self) -> Backlog {

@@ -1,0 +1,64 @@
+//! A box that goes back to its thread when dropped, with the capacity of its vectors.
+//!
+//! Messages and frames are moved many times in each call. As one pointer they move in a register, and
+//! once recycled they need no allocation. Together that is a third of a small call's cost.
+
+use std::cell::RefCell;
+use std::ops::{Deref, DerefMut};
+use std::thread::LocalKey;
+
+pub(crate) type Spares<T> = RefCell<Vec<Box<T>>>;
+
+pub(crate) trait Recycle: Default + 'static {
+    const SPARES: &'static LocalKey<Spares<Self>>;
+    /// The most that one thread keeps.
+    const MOST: usize;
+
+    /// Makes it as good as new. False if it has grown too large to keep.
+    fn clear(&mut self) -> bool;
+}
+
+#[derive(Debug)]
+pub(crate) struct Recycled<T: Recycle>(Option<Box<T>>);
+
+impl<T: Recycle> Default for Recycled<T> {
+    #[inline]
+    fn default() -> Self {
+        let spare = T::SPARES.try_with(|spares| spares.borrow_mut().pop());
+        Self(Some(spare.ok().flatten().unwrap_or_default()))
+    }
+}
+
+impl<T: Recycle> Drop for Recycled<T> {
+    #[inline]
+    fn drop(&mut self) {
+        // Cleared before the spares are borrowed, since dropping a tensor can run user code.
+        if let Some(mut value) = self.0.take()
+            && value.clear()
+        {
+            // It fails only in a thread that is ending.
+            let _ = T::SPARES.try_with(|spares| {
+                let mut spares = spares.borrow_mut();
+                if spares.len() < T::MOST {
+                    spares.push(value);
+                }
+            });
+        }
+    }
+}
+
+impl<T: Recycle> Deref for Recycled<T> {
+    type Target = T;
+
+    #[inline]
+    fn deref(&self) -> &T {
+        self.0.as_ref().expect("taken only when dropped")
+    }
+}
+
+impl<T: Recycle> DerefMut for Recycled<T> {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut T {
+        self.0.as_mut().expect("taken only when dropped")
+    }
+}
