@@ -2,11 +2,9 @@
 
 use std::time::{Duration, Instant};
 
-use once_cell::sync::Lazy;
+use rustix::time::{ClockId, clock_gettime};
 
-static EPOCH: Lazy<Instant> = Lazy::new(Instant::now);
-
-/// Nanoseconds since this process first asked for the time.
+/// Nanoseconds on the system's monotonic clock.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Moment(pub(crate) u64);
 
@@ -15,7 +13,22 @@ impl Moment {
 
     #[inline]
     pub(crate) fn now() -> Self {
-        Self(0) + EPOCH.elapsed()
+        Self::on(ClockId::Monotonic)
+    }
+
+    /// Up to 10 ms before now, for a fifth of the cost.
+    #[inline]
+    pub(crate) fn about_now() -> Self {
+        cfg_select! {
+            target_os = "linux" => Self::on(ClockId::MonotonicCoarse),
+            _ => Self::now(),
+        }
+    }
+
+    #[inline]
+    fn on(clock: ClockId) -> Self {
+        let time = clock_gettime(clock);
+        Self(time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64)
     }
 
     /// The time from `earlier` to `self`, or zero.
@@ -25,7 +38,8 @@ impl Moment {
     }
 
     pub(crate) fn to_instant(self) -> Option<Instant> {
-        (self != Self::NEVER).then(|| *EPOCH + Duration::from_nanos(self.0))
+        let (instant, now) = (Instant::now(), Self::now());
+        (self != Self::NEVER).then(|| instant + self.since(now) - now.since(self))
     }
 }
 

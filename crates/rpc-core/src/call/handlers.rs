@@ -162,12 +162,12 @@ impl Handlers {
 
 impl Hub {
     #[inline]
-    pub(super) fn submit(self: &Arc<Self>, job: Job) {
+    pub(super) fn submit(self: &Arc<Self>, jobs: impl IntoIterator<Item = Job>) {
         let mut state = self.handlers.state.lock();
         if state.closed {
-            return drop((state, job));
+            return drop((state, jobs));
         }
-        state.jobs.push_back(job);
+        state.jobs.extend(jobs);
         self.settle(state);
     }
 
@@ -217,8 +217,14 @@ impl Hub {
         if is_scout {
             state.errand = None;
         }
-        let Some(job) = state.next_job() else {
-            self.handlers.has_work.store(false, Relaxed);
+        // Quick jobs are done soonest by one thread, and the scout has promised to look.
+        let leave_to_scout = !is_scout
+            && state
+                .jobs
+                .front()
+                .is_some_and(|job| job.function.is_quick());
+        let Some(job) = (!leave_to_scout).then(|| state.next_job()).flatten() else {
+            self.handlers.has_work.store(state.has_work(), Relaxed);
             if is_scout && !tired && !state.closed {
                 return Order::Scout;
             }
@@ -230,7 +236,7 @@ impl Hub {
             return Order::Park;
         };
         state.moved = true;
-        let lease = is_scout && job.function.is_quick() && self.leases.ask(now);
+        let lease = is_scout && job.function.is_quick() && self.leases.ask(now, state.jobs.len());
         let seat = match (job.is_plain(), lease) {
             (true, _) if state.running + state.waiting >= state.max_threads => {
                 return Order::Refuse(job);

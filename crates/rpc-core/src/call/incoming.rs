@@ -2,14 +2,18 @@
 
 use std::sync::Arc;
 
+use parking_lot::MutexGuard;
 use serde::de::DeserializeOwned;
+use smallvec::SmallVec;
 
 use super::context::{CallContext, Served};
 use super::function;
 use super::hub::Hub;
+use super::inbox::Inbox;
 use super::serve::{Job, Responder};
 use super::session::Session;
 use crate::clock::Moment;
+use crate::device::Storage;
 use crate::error::{CallErrorKind, Failure};
 use crate::id::WorkerId;
 use crate::link::Attachments;
@@ -19,16 +23,116 @@ use crate::wire::{Frame, Kind, Malformed, Message, Parsed};
 /// A frame's body, or why it is lost to its call.
 type Body = Result<Message, CallErrorKind>;
 
-impl Hub {
+/// The frames of one look at a link. A run of requests takes each lock once, and not once for each.
+pub(super) struct Intake<'a> {
+    session: &'a Arc<Session>,
+    now: Moment,
+    /// Held only from one request to the next.
+    inbox: Option<MutexGuard<'a, Inbox>>,
+    jobs: SmallVec<[Job; 2]>,
+}
+
+impl<'a> Intake<'a> {
     #[inline]
-    pub(super) fn dispatch(
+    pub(super) fn new(session: &'a Arc<Session>, now: Moment) -> Self {
+        Self {
+            session,
+            now,
+            inbox: None,
+            jobs: SmallVec::new(),
+        }
+    }
+
+    #[inline]
+    pub(super) fn take(&mut self, frame: &[u8], attachments: Attachments) -> Result<(), Malformed> {
+        let mut frame = Parsed::new(frame)?;
+        let (session, hub) = (self.session, &self.session.hub);
+        if frame.header.kind != Kind::Request {
+            self.inbox = None;
+            return hub.dispatch(session, &frame, attachments);
+        }
+        let body = frame.body;
+        match (function::find(frame.name), attachments) {
+            (Some(function), Attachments::Here(storages)) => {
+                let arguments = unpack(body, storages)?;
+                match (self.admit(&mut frame)?, arguments) {
+                    (Some(responder), Ok(arguments)) => self.jobs.push(Job {
+                        responder,
+                        function,
+                        arguments,
+                    }),
+                    (responder, Err(kind)) => self.refuse(responder, kind),
+                    (None, _) => {}
+                }
+            }
+            (Some(function), coming) => {
+                let Some(responder) = self.admit(&mut frame)? else {
+                    return Ok(());
+                };
+                self.inbox = None;
+                hub.with_body(session, body, coming, move |hub, _, arguments| {
+                    match arguments {
+                        Ok(arguments) => hub.submit([Job {
+                            responder,
+                            function,
+                            arguments,
+                        }]),
+                        Err(kind) => responder.fail(kind.not_run()),
+                    }
+                    Ok(())
+                })?;
+            }
+            (None, _) => {
+                let responder = self.admit(&mut frame)?;
+                self.refuse(responder, CallErrorKind::UnknownFunction);
+            }
+        }
+        Ok(())
+    }
+
+    /// Hands the requests to the handler threads.
+    #[inline]
+    pub(super) fn finish(&mut self) {
+        self.inbox = None;
+        if !self.jobs.is_empty() {
+            self.session.hub.submit(self.jobs.drain(..));
+        }
+    }
+
+    /// Records a request, unless its link or the agent has ended.
+    #[inline]
+    fn admit(&mut self, request: &mut Parsed<'_>) -> Result<Option<Responder>, Malformed> {
+        let session = self.session;
+        let inbox = self.inbox.get_or_insert_with(|| session.peer.inbox.lock());
+        // Under the lock, since whoever ends either cancels what the inbox holds afterwards.
+        if session.has_ended() || session.hub.is_stopped() {
+            return Ok(None);
+        }
+        let served = triomphe::Arc::new(Served::new(session.clone(), request, self.now));
+        if !inbox.insert(&served) {
+            return Err(Malformed("it repeats a call"));
+        }
+        session.hub.watch.wake_by(served.deadline(), self.now);
+        Ok(Some(Responder::new(CallContext(served))))
+    }
+
+    fn refuse(&mut self, responder: Option<Responder>, reason: CallErrorKind) {
+        self.inbox = None;
+        if let Some(responder) = responder {
+            responder.fail(reason.not_run());
+        }
+    }
+}
+
+impl Hub {
+    /// Acts on any frame but a request.
+    #[inline]
+    fn dispatch(
         self: &Arc<Self>,
         session: &Arc<Session>,
-        frame: &[u8],
+        frame: &Parsed<'_>,
         attachments: Attachments,
-        now: Moment,
     ) -> Result<(), Malformed> {
-        let mut frame = Parsed::new(frame)?;
         let (id, body) = (frame.header.call, frame.body);
         // The call may have been answered already, which is no error.
         let steer = |change: fn(&Served)| {
@@ -37,26 +141,7 @@ impl Hub {
             Ok(())
         };
         match frame.header.kind {
-            Kind::Request => {
-                let Some(responder) = self.admit(session, &mut frame, now)? else {
-                    return Ok(());
-                };
-                let Some(function) = function::find(frame.name) else {
-                    responder.fail(CallErrorKind::UnknownFunction.not_run());
-                    return Ok(());
-                };
-                self.with_body(session, body, attachments, move |hub, _, arguments| {
-                    match arguments {
-                        Ok(arguments) => hub.submit(Job {
-                            responder,
-                            function,
-                            arguments,
-                        }),
-                        Err(kind) => responder.fail(kind.not_run()),
-                    }
-                    Ok(())
-                })
-            }
+            Kind::Request => unreachable!("the intake takes requests"),
             Kind::Reply => {
                 self.with_body(session, body, attachments, move |hub, session, result| {
                     hub.answer(&session.peer, id, result.map_err(|kind| kind.ran(true)));
@@ -97,29 +182,6 @@ impl Hub {
         }
     }
 
-    /// Records a request, unless its link or the agent has ended.
-    #[inline]
-    fn admit(
-        self: &Arc<Self>,
-        session: &Arc<Session>,
-        request: &mut Parsed<'_>,
-        now: Moment,
-    ) -> Result<Option<Responder>, Malformed> {
-        let served = triomphe::Arc::new(Served::new(session.clone(), request, now));
-        {
-            let mut inbox = session.peer.inbox.lock();
-            // Under the lock, since whoever ends either cancels what the inbox holds afterwards.
-            if session.has_ended() || self.is_stopped() {
-                return Ok(None);
-            }
-            if !inbox.insert(&served) {
-                return Err(Malformed("it repeats a call"));
-            }
-        }
-        self.watch.wake_by(served.deadline(), now);
-        Ok(Some(Responder::new(CallContext(served))))
-    }
-
     /// Calls `then` with the frame's body: now, or once its attachments have come.
     #[inline]
     fn with_body(
@@ -129,9 +191,6 @@ impl Hub {
         attachments: Attachments,
         then: impl FnOnce(&Arc<Self>, &Arc<Session>, Body) -> Result<(), Malformed> + Send + 'static,
     ) -> Result<(), Malformed> {
-        let unpack = |body: &[u8], storages| {
-            Ok::<_, Malformed>(Message::unpack(body, storages)?.map_err(Into::into))
-        };
         let coming = match attachments {
             Attachments::Here(storages) => return then(self, session, unpack(body, storages)?),
             Attachments::Coming(coming) => coming,
@@ -152,6 +211,11 @@ impl Hub {
         });
         Ok(())
     }
+}
+
+#[inline]
+fn unpack(body: &[u8], storages: Vec<Storage>) -> Result<Body, Malformed> {
+    Ok(Message::unpack(body, storages)?.map_err(Into::into))
 }
 
 /// Decodes a value of the protocol's own.

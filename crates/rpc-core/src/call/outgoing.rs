@@ -1,6 +1,7 @@
 //! The caller's side of a call: from its request to the outcome in its slot.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use parking_lot::MutexGuard;
 
@@ -19,9 +20,11 @@ use crate::memory::Buffer;
 use crate::peer::{Abandoned, Account, Admission, Departure, NewCall};
 use crate::wire::{Frame, Header, Kind};
 
-/// A caller that only sends still reads the link this often, so that its lease stays good.
-const POLL_EVERY: u64 = 64;
+/// A stream of calls is sent in batches of a quarter of those in flight, within these bounds, so that
+/// both workers stay busy. The sender reads the link after each, which also keeps its lease good.
+const BATCH: std::ops::RangeInclusive<usize> = 16..=256;
 
+const LONG_TIMEOUT: Duration = Duration::from_secs(10);
 const LINKED: &str = "calls leave only over a link";
 
 /// What a caller does when the queue for credit is full.
@@ -53,7 +56,16 @@ impl Hub {
         parent: Option<&Served>,
         when_full: WhenFull,
     ) -> Result<Pending, CallErrorKind> {
-        let (peer, now) = (self.callee(to)?, Moment::now());
+        let peer = self.callee(to)?;
+        // In a run of calls the clock is a twentieth of their cost, and a long default needs no precision.
+        let rough = options.timeout.is_none()
+            && parent.is_none()
+            && self.settings.call_timeout >= LONG_TIMEOUT;
+        let now = if rough && self.leases.are_open() {
+            Moment::about_now()
+        } else {
+            Moment::now()
+        };
         let mut header = Header::new(Kind::Request, 0);
         let mut inherited = Moment::NEVER;
         if let Some(parent) = parent {
@@ -135,16 +147,19 @@ impl Hub {
     ) {
         let pace = match others {
             0 => Pace::Alone,
-            2.. if self.leases.ask(now) => Pace::Batched,
+            2.. if self.leases.ask(now, others) => Pace::Batched,
             _ => Pace::Crowded,
         };
         let PeerState {
             outbox, session, ..
         } = &mut *state;
         let (id, session) = (departure.id, session.as_ref().expect(LINKED));
+        let batch = (others / 4)
+            .next_power_of_two()
+            .clamp(*BATCH.start(), *BATCH.end());
         // Takes the link from the I/O thread, which would otherwise be woken for every reply.
         let polls =
-            pace == Pace::Batched && (id.is_multiple_of(POLL_EVERY) || !session.handoff.is_awake());
+            pace == Pace::Batched && (id & (batch as u64 - 1) == 0 || !session.handoff.is_awake());
         let polled = polls.then(|| session.clone());
         if departure.frame.attachments.is_empty() {
             // This is quick and cannot fail, so it is done under the lock, which saves taking it again.
@@ -159,7 +174,7 @@ impl Hub {
             }
         }
         if let Some(session) = polled {
-            self.poll(&session, now);
+            self.poll(&session, Moment::now());
             self.leave(&session);
         }
     }

@@ -6,6 +6,7 @@ use std::future::poll_fn;
 use std::marker::PhantomData;
 use std::pin::Pin;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll, Waker, ready};
 use std::time::Duration;
 
@@ -17,12 +18,15 @@ use super::hub::{Hub, Peer};
 use super::outgoing::WhenFull;
 use super::session::Seen;
 use super::slot::Awaited;
-use super::spin::Spin;
+use super::spin::{self, Spin};
 use super::turns::{self, Yielded};
 use super::{Call, shift};
 use crate::clock::Moment;
 use crate::error::{CallError, CallErrorKind};
 use crate::id::{WorkerId, WorkerKey};
+
+/// From this many calls in flight on, they count as a stream.
+const STREAM: usize = 16;
 
 /// The result of a call that has been sent. Await it, or [`wait`](Self::wait) for it.
 ///
@@ -103,18 +107,28 @@ impl Pending {
     fn spin(&mut self, slice: Option<Duration>) {
         let phase = std::mem::replace(&mut self.phase, Phase::Asleep);
         let (hub, peer, start) = (&self.hub, &self.hub.peers[self.peer.index()], Moment::now());
-        let (mut spin, session) = match (phase, peer.session()) {
-            (Phase::New, Some(session)) => (peer.patience.spin(start), session),
-            (Phase::Spinning(spin), Some(session)) => (spin, session),
-            _ => return,
+        let (session, in_flight) = {
+            let state = peer.state.lock();
+            (state.session.clone(), state.outbox.len())
         };
-        let mut now = start;
+        let Some(session) = session else { return };
+        let flowing = || start.since(Moment(session.last_frame.load(Relaxed))) < spin::IN_STREAM;
+        let mut spin = match phase {
+            // One waiter that slept would put the link to sleep under all the others.
+            Phase::New if in_flight >= STREAM && flowing() => Spin::new(start, spin::IN_STREAM),
+            Phase::New => peer.patience.spin(start),
+            Phase::Spinning(spin) => spin,
+            Phase::Asleep => return,
+        };
+        let (mut now, lent_before) = (start, spin.lent());
+        let spent =
+            |spin: &Spin, now: Moment| now.since(start).saturating_sub(spin.lent() - lent_before);
         while spin.is_worth_it() {
             let seen = hub.poll(&session, now);
             if self.slot.is_filled() {
                 peer.patience.paid();
-                turns::spend(now.since(start));
-                hub.leases.ask(now);
+                turns::spend(spent(&spin, now));
+                hub.leases.ask(now, 0);
                 return hub.leave(&session);
             }
             if seen == Seen::Bytes {
@@ -122,7 +136,7 @@ impl Pending {
             }
             let Some(later) = spin.pause() else { break };
             now = later;
-            if slice.is_some_and(|slice| seen == Seen::Frames || now.since(start) > slice) {
+            if slice.is_some_and(|slice| seen == Seen::Frames || spent(&spin, now) > slice) {
                 hub.leave(&session);
                 self.phase = Phase::Spinning(spin);
                 return;

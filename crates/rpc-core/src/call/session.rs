@@ -1,10 +1,14 @@
 //! One open link to a peer: reading it and sending on it.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64};
+
+use rustix::event::{PollFd, PollFlags, Timespec};
+use smallvec::SmallVec;
 
 use super::hub::{Hub, Peer};
+use super::incoming::Intake;
 use crate::clock::Moment;
 use crate::id::Transport;
 use crate::link::{Ends, Fallbacks, Handoff, Link, LinkError, Pace, Sink, Ticket};
@@ -35,6 +39,10 @@ pub(super) struct Session {
     pub(super) ended: AtomicBool,
     /// Whether anyone has polled since the last tick.
     pub(super) polled: AtomicBool,
+    /// When a frame last came in.
+    pub(super) last_frame: AtomicU64,
+    /// When a handler thread last took a job that came over this link.
+    pub(super) last_job: AtomicU64,
     /// Whether a frame may be waiting for its batch.
     pub(super) batching: AtomicBool,
 }
@@ -56,7 +64,7 @@ impl Session {
         ends: Ends,
         fallbacks: Option<Fallbacks>,
     ) -> Self {
-        let (ended, polled, batching) = Default::default();
+        let (ended, polled, last_frame, last_job, batching) = Default::default();
         let bell = hub.watch.bell(peer.info.id());
         let (link, handoff) = (ends.link, Handoff::new(ends.reader, bell));
         Self {
@@ -68,6 +76,8 @@ impl Session {
             fallbacks,
             ended,
             polled,
+            last_frame,
+            last_job,
             batching,
         }
     }
@@ -93,7 +103,7 @@ impl Session {
     }
 
     pub(super) fn flush(&self) {
-        if self.batching.swap(false, SeqCst) {
+        if self.batching.load(SeqCst) && self.batching.swap(false, SeqCst) {
             self.link.flush();
         }
     }
@@ -126,6 +136,44 @@ impl Hub {
         self.read(session, now, Handoff::poll)
     }
 
+    /// As [`Self::poll`] for each session. True if any had a part of a frame.
+    #[inline]
+    pub(super) fn poll_all(self: &Arc<Self>, sessions: &[Arc<Session>], now: Moment) -> bool {
+        // Many sockets are asked in one system call, and only the readable ones are read.
+        let (mut partial, mut sockets, mut asked) = (
+            false,
+            SmallVec::<[_; 16]>::new(),
+            SmallVec::<[_; 16]>::new(),
+        );
+        for session in sessions {
+            match (sessions.len() > 2 && session.handoff.is_awake())
+                .then(|| session.link.socket())
+                .flatten()
+            {
+                Some(socket) => {
+                    session.polled.store(true, Relaxed);
+                    session.flush();
+                    sockets.push(PollFd::from_borrowed_fd(socket, PollFlags::IN));
+                    asked.push(session);
+                }
+                None => partial |= self.poll(session, now) == Seen::Bytes,
+            }
+        }
+        // An interrupted poll reports nothing, and the caller looks again.
+        if !sockets.is_empty()
+            && rustix::event::poll(&mut sockets, Some(&Timespec::default())).is_ok()
+        {
+            for (_, session) in sockets
+                .iter()
+                .zip(asked)
+                .filter(|(socket, _)| !socket.revents().is_empty())
+            {
+                partial |= self.poll(session, now) == Seen::Bytes;
+            }
+        }
+        partial
+    }
+
     /// Stops polling for what may be a short while.
     #[inline]
     pub(super) fn leave(self: &Arc<Self>, session: &Arc<Session>) {
@@ -150,15 +198,17 @@ impl Hub {
         now: Moment,
         how: impl FnOnce(&Handoff, &mut Sink<'_>) -> Result<bool, LinkError>,
     ) -> Seen {
-        let mut seen = Seen::Bytes;
+        let (mut seen, mut intake) = (Seen::Bytes, Intake::new(session, now));
         let outcome = how(&session.handoff, &mut |frame, attachments| {
             seen = Seen::Frames;
-            self.dispatch(session, frame, attachments, now)
+            intake.take(frame, attachments)
         });
+        intake.finish();
         match outcome {
             Ok(false) => Seen::Nothing,
             Ok(true) => {
                 session.peer.heard.store(true, Relaxed);
+                session.last_frame.store(now.0, Relaxed);
                 seen
             }
             Err(error) => {

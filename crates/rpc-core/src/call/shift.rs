@@ -10,14 +10,21 @@ use std::time::Duration;
 
 use super::handlers::{Order, Seat};
 use super::hub::Hub;
+use super::lease::TICK;
 use super::serve::{Job, Running};
-use super::session::{Seen, Session};
+use super::session::Session;
 use super::{spin, turns};
 use crate::clock::Moment;
 use crate::error::CallErrorKind;
 
 /// A spare thread ends after sleeping this long.
 const LINGER: Duration = Duration::from_secs(10);
+/// A link leaves a thread's beat once it has brought no job for this long.
+const QUIET: Duration = Duration::from_millis(5);
+/// In a batch of quick jobs only one in this many is timed, as the clock would take a twentieth of each.
+const TIME_EVERY: u32 = 16;
+/// A thread with a long queue still reads the link this often, which keeps its lease good.
+const POLL_EVERY: u32 = 512;
 /// What the main thread has, since handlers are ordinary user code.
 const STACK: usize = 8 << 20;
 
@@ -26,8 +33,10 @@ scoped_tls::scoped_thread_local!(static SHIFT: Shift);
 struct Shift {
     hub: Arc<Hub>,
     thread: Thread,
-    /// The links that brought this thread's recent jobs, and when.
-    beat: RefCell<Vec<(Arc<Session>, Moment)>>,
+    /// The links that this thread polls: those that have brought jobs lately.
+    beat: RefCell<Vec<Arc<Session>>>,
+    /// When it last looked for such links among those whose jobs other threads took.
+    surveyed: Cell<Moment>,
     seat: Cell<Seat>,
     woken: Arc<Woken>,
     waker: Waker,
@@ -60,6 +69,7 @@ pub(super) fn spawn(hub: Arc<Hub>) -> io::Result<Thread> {
             hub,
             thread: thread::current(),
             beat,
+            surveyed: Cell::default(),
             seat,
             woken,
             waker,
@@ -94,6 +104,7 @@ pub(crate) fn block_on<T>(future: impl Future<Output = T>) -> T {
 impl Shift {
     fn work(&self) {
         let (hub, mut now, mut tired) = (&self.hub, Moment::now(), false);
+        let (mut jobs, mut stale) = (0u32, false);
         loop {
             let order = hub.next_order(
                 &self.thread,
@@ -111,15 +122,27 @@ impl Shift {
                     self.seat.set(seat);
                     turns::set_company(more);
                     self.add_to_beat(&job.responder.served().session, now);
+                    let session = &job.responder.served().session;
                     if !lease {
                         self.rest();
+                    } else if more && (!session.handoff.is_awake() || jobs % POLL_EVERY == 0) {
+                        // Or else the I/O thread would keep the queue full, and so keep the link.
+                        hub.poll(session, now);
+                    }
+                    jobs = jobs.wrapping_add(1);
+                    let timed = !(lease && more) || jobs % TIME_EVERY == 0;
+                    if timed && std::mem::take(&mut stale) {
+                        now = Moment::now();
                     }
                     let (function, start) = (job.function, now);
                     if let Some(running) = self.start(job, lease && more, now) {
                         self.drive(running, lease && more, now);
                     }
-                    now = Moment::now();
-                    function.took(now.since(start));
+                    stale = !timed;
+                    if timed {
+                        now = Moment::now();
+                        function.took(now.since(start));
+                    }
                 }
                 Order::Spawn(job) => {
                     self.start(job, false, now)
@@ -168,19 +191,16 @@ impl Shift {
 
     #[inline]
     fn add_to_beat(&self, session: &Arc<Session>, now: Moment) {
+        session.last_job.store(now.0, Relaxed);
         let mut beat = self.beat.borrow_mut();
-        match beat
-            .iter_mut()
-            .find(|(known, _)| Arc::ptr_eq(known, session))
-        {
-            Some((_, last_job)) => *last_job = now,
-            None => beat.push((session.clone(), now)),
+        if !beat.iter().any(|known| Arc::ptr_eq(known, session)) {
+            beat.push(session.clone());
         }
     }
 
     /// Hands this thread's links to the I/O thread.
     fn rest(&self) {
-        for (session, _) in self.beat.borrow().iter() {
+        for session in self.beat.borrow().iter() {
             self.hub.rest(session);
         }
     }
@@ -189,23 +209,21 @@ impl Shift {
     #[inline]
     fn scout(&self, now: &mut Moment) -> bool {
         let (hub, handlers, mut beat) = (&self.hub, &self.hub.handlers, self.beat.borrow_mut());
+        let busy =
+            |session: &Arc<Session>| now.since(Moment(session.last_job.load(Relaxed))) < QUIET;
         // Each link costs every look some time, so those that have gone quiet are put to sleep.
-        let latest = beat
-            .iter()
-            .map(|&(_, last_job)| last_job)
-            .max()
-            .unwrap_or_default();
-        for (session, _) in beat.extract_if(.., |(_, last_job)| {
-            latest.since(*last_job) > 5 * spin::LONGEST
-        }) {
+        for session in beat.extract_if(.., |session| !busy(session)) {
             hub.rest(&session);
+        }
+        if hub.leases.are_open() && now.since(self.surveyed.get()) > TICK {
+            self.surveyed.set(*now);
+            beat.clear();
+            beat.extend(hub.sessions().filter(busy));
         }
         let mut spin = handlers.patience.spin(*now);
         while spin.is_worth_it() {
-            for (session, _) in beat.iter() {
-                if hub.poll(session, *now) == Seen::Bytes {
-                    spin.renew(*now);
-                }
+            if hub.poll_all(&beat, *now) {
+                spin.renew(*now);
             }
             if handlers.has_work() {
                 handlers.patience.paid();

@@ -1,6 +1,7 @@
 //! How long to spin before sleeping, and how to spin without getting in others' way.
 
 use std::cell::Cell;
+use std::ops::RangeInclusive;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
@@ -8,6 +9,8 @@ use crate::clock::Moment;
 
 /// The longest spin with nothing coming in: a few times what sleeping and waking costs.
 pub(super) const LONGEST: Duration = Duration::from_micros(200);
+/// The spin for a reply that is queued behind many others, on a link that has brought some this lately.
+pub(super) const IN_STREAM: Duration = Duration::from_millis(2);
 /// After this many spins in a row have been in vain, there are none but for an occasional trial.
 const HOPELESS: u32 = 6;
 const TRIAL_EVERY: u32 = 16;
@@ -15,19 +18,30 @@ const TRIAL_EVERY: u32 = 16;
 const SELFISH: Duration = Duration::from_micros(3);
 /// An offer that took longer than this was taken up, so the core is wanted.
 const TAKEN_UP: Duration = Duration::from_micros(2);
+/// What an offer that is taken up costs the spinner itself.
+const SWITCH: Duration = Duration::from_micros(4);
 
 /// An offer that took longer than this went to a thread that computes. Sleeping is then better than
 /// spinning, since the system favours a thread that wakes over one that yields.
 const TIME_SLICE: Duration = Duration::from_millis(1);
-/// If this many such offers each follow closely on the last, nothing spins for a while.
+/// If this many such offers each follow closely on the last, nothing spins for a while: at first
+/// briefly, and twice as long each time that it happens again at once.
 const STRIKES: u32 = 4;
 const CLOSELY: Duration = Duration::from_millis(10);
-const BAN: Duration = Duration::from_millis(500);
+const BAN: RangeInclusive<Duration> = Duration::from_millis(5)..=Duration::from_secs(1);
+
+/// Two spinners can share a core for tens of milliseconds while another is idle, since the system
+/// chooses a thread's core mainly when it wakes. So a spinner whose core stays wanted takes a nap:
+/// after this long at first, and less and less often if it does not help.
+const NAP_AFTER: RangeInclusive<Duration> = Duration::from_micros(250)..=Duration::from_millis(64);
 
 static BANNED_UNTIL: AtomicU64 = AtomicU64::new(0);
+static LAST_BAN_NANOS: AtomicU64 = AtomicU64::new(0);
 
 thread_local! {
     static CORE_IS_WANTED: Cell<bool> = const { Cell::new(false) };
+    /// When the next nap is due, and how long after the last that is.
+    static NAP: Cell<(Moment, Duration)> = const { Cell::new((Moment(0), Duration::ZERO)) };
     static LOST_SLICES: Cell<(u32, Moment)> = const { Cell::new((0, Moment(0))) };
 }
 
@@ -47,11 +61,7 @@ impl Patience {
             failures if failures < HOPELESS => LONGEST / (1 << failures),
             _ => Duration::ZERO,
         };
-        Spin {
-            budget,
-            until: now + budget,
-            selfish_until: now + SELFISH,
-        }
+        Spin::new(now, budget)
     }
 
     #[inline]
@@ -71,10 +81,21 @@ impl Patience {
 pub(super) struct Spin {
     budget: Duration,
     until: Moment,
-    selfish_until: Moment,
+    start: Moment,
+    lent: Duration,
 }
 
 impl Spin {
+    #[inline]
+    pub(super) fn new(start: Moment, budget: Duration) -> Self {
+        Self {
+            budget,
+            until: start + budget,
+            start,
+            lent: Duration::ZERO,
+        }
+    }
+
     pub(super) fn is_worth_it(&self) -> bool {
         !self.budget.is_zero()
     }
@@ -84,6 +105,12 @@ impl Spin {
         self.until = now + self.budget;
     }
 
+    /// For how long, in all, other threads have had the core during this wait.
+    #[inline]
+    pub(super) fn lent(&self) -> Duration {
+        self.lent
+    }
+
     /// Waits a moment between two looks, and gives the time. `None` means stop and sleep.
     #[inline]
     pub(super) fn pause(&mut self) -> Option<Moment> {
@@ -91,11 +118,15 @@ impl Spin {
         if now > self.until {
             return None;
         }
-        if now < self.selfish_until && !CORE_IS_WANTED.get() {
+        if now.since(self.start) < SELFISH && !CORE_IS_WANTED.get() {
             std::hint::spin_loop();
             return Some(now);
         }
-        Some(offer_core(now))
+        let later = offer_core(now);
+        // The time that other threads had is no cost of this one's.
+        let lent = later.since(now).saturating_sub(SWITCH);
+        (self.until, self.lent) = (self.until + lent, self.lent + lent);
+        Some(later)
     }
 }
 
@@ -104,18 +135,46 @@ fn offer_core(before: Moment) -> Moment {
     let now = Moment::now();
     CORE_IS_WANTED.set(now.since(before) > TAKEN_UP);
     if now.since(before) > TIME_SLICE {
-        let (strikes, last) = LOST_SLICES.get();
-        let strikes = if before.since(last) < CLOSELY {
-            strikes + 1
-        } else {
-            1
-        };
-        LOST_SLICES.set((strikes, now));
-        if strikes >= STRIKES {
-            BANNED_UNTIL.store((now + BAN).0, Relaxed);
-        }
+        note_lost_slice(before, now);
+    }
+    if CORE_IS_WANTED.get() {
+        nap_if_due(now);
     }
     now
+}
+
+fn nap_if_due(now: Moment) {
+    let (due, interval) = NAP.get();
+    if now.since(due) > *NAP_AFTER.start() + interval {
+        // The core has not been wanted for a while, so this is a new episode.
+        NAP.set((now + *NAP_AFTER.start(), *NAP_AFTER.start()));
+    } else if now >= due {
+        std::thread::sleep(Duration::from_nanos(1));
+        let interval = (2 * interval).min(*NAP_AFTER.end());
+        NAP.set((now + interval, interval));
+    }
+}
+
+fn note_lost_slice(before: Moment, now: Moment) {
+    let (strikes, last) = LOST_SLICES.get();
+    let strikes = if before.since(last) < CLOSELY {
+        strikes + 1
+    } else {
+        1
+    };
+    LOST_SLICES.set((strikes, now));
+    if strikes >= STRIKES {
+        LOST_SLICES.set((0, now));
+        let again = now.since(Moment(BANNED_UNTIL.load(Relaxed))) < STRIKES * CLOSELY;
+        let ban = Duration::from_nanos(if again {
+            2 * LAST_BAN_NANOS.load(Relaxed)
+        } else {
+            0
+        });
+        let ban = ban.clamp(*BAN.start(), *BAN.end());
+        LAST_BAN_NANOS.store(ban.as_nanos() as u64, Relaxed);
+        BANNED_UNTIL.store((now + ban).0, Relaxed);
+    }
 }
 
 #[cfg(test)]

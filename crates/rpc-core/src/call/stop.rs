@@ -79,6 +79,6 @@ impl Hub {
             .iter()
             .filter(|served| which(served))
             .for_each(|served| served.cancel());
-        held.into_iter().for_each(|job| self.submit(job));
+        self.submit(held);
     }
 }

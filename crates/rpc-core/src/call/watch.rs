@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::Duration;
 
 use super::hub::{Hub, Peer};
-use super::lease::TICK;
+use super::lease::{Finding, TICK};
 use super::serve::Job;
 use super::session::{Seen, Session};
 use crate::clock::Moment;
@@ -160,8 +160,12 @@ impl Hub {
             }
         }
         lost |= self.recall_scout(false);
-        if lost || !used {
-            self.leases.close(lost);
+        let finding = match (lost, used) {
+            (true, _) => Finding::BetLost,
+            (false, true) => Finding::Used,
+            (false, false) => Finding::Unused,
+        };
+        if self.leases.settle(finding) {
             self.sessions().for_each(|session| self.reclaim(&session));
             self.recall_scout(true);
         }
@@ -214,7 +218,7 @@ impl Hub {
             let released: Vec<_> = inbox.held.drain(..count).collect();
             self.watch.holding.fetch_or(!inbox.held.is_empty(), SeqCst);
             drop(inbox);
-            released.into_iter().for_each(|job| self.submit(job));
+            self.submit(released);
         }
     }
 

@@ -106,15 +106,35 @@ impl Storage {
 
     #[inline]
     pub(crate) fn copy_of(bytes: &[u8]) -> Result<Self, OutOfMemory> {
-        if bytes.len() > TINY {
+        if !Self::is_tiny(bytes) {
             return Buffer::copy_of(bytes).map(Self::host);
         }
         let mut tiny = Self(Arc::new(Memory::Tiny {
-            len: bytes.len(),
+            len: 0,
             words: Default::default(),
         }));
-        tiny.bytes_mut().expect("it is new").copy_from_slice(bytes);
+        tiny.refill(bytes);
         Ok(tiny)
+    }
+
+    #[inline]
+    pub(crate) fn is_tiny(bytes: &[u8]) -> bool {
+        bytes.len() <= TINY
+    }
+
+    /// Whether this is the only handle to a storage that can take any tiny bytes.
+    #[inline]
+    pub(crate) fn can_refill(&self) -> bool {
+        matches!(*self.0, Memory::Tiny { .. }) && self.0.is_unique()
+    }
+
+    #[inline]
+    pub(crate) fn refill(&mut self, bytes: &[u8]) {
+        let Some(Memory::Tiny { len, words }) = Arc::get_mut(&mut self.0) else {
+            unreachable!("the caller has checked `can_refill`");
+        };
+        bytemuck::bytes_of_mut(words)[..bytes.len()].copy_from_slice(bytes);
+        *len = bytes.len();
     }
 
     /// The bytes, if this is the only handle to host memory that is ours to write.

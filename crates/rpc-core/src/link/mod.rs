@@ -24,6 +24,7 @@ mod tcp;
 mod visitor;
 
 use std::io;
+use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
 pub(crate) use bell::{Bell, Listener as BellListener, Tower};
@@ -58,6 +59,11 @@ pub(crate) trait Link: Send + Sync {
 
     /// Sends the frames that were held back for a batch. Reading the link does so too.
     fn flush(&self) {}
+
+    /// A socket that is readable whenever there is something to receive, if looking costs a system call.
+    fn socket(&self) -> Option<BorrowedFd<'_>> {
+        None
+    }
 
     /// What has been sent, and has not reached the peer.
     fn backlog(&self) -> Backlog {

@@ -9,6 +9,10 @@ pub(super) const MAX_RECORD: usize =
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, NoUninit, CheckedBitPattern)]
 #[repr(u32)]
+#[cfg_attr(
+    not(memfd),
+    expect(dead_code, reason = "only shared memory has blocks")
+)]
 pub(super) enum Kind {
     /// A frame whose attachments are ready: in the blocks that the spans name, or next on the socket.
     Frame,

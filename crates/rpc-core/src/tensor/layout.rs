@@ -51,9 +51,10 @@ impl Layout {
         Ok(layout)
     }
 
-    /// Makes a layout of no dimensions into the one with these bytes of [`Self::dims`], if that is valid.
+    /// Becomes the layout with these bytes of [`Self::dims`]. It must not be used if this is false.
     #[inline]
     pub(super) fn read(&mut self, bytes: &[u8], offset: usize) -> bool {
+        self.dims.clear();
         bytes
             .as_chunks()
             .0

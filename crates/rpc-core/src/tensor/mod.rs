@@ -2,6 +2,7 @@
 
 mod dtype;
 mod error;
+mod handle;
 mod layout;
 mod views;
 
@@ -10,8 +11,8 @@ use std::fmt;
 pub use dtype::{DType, Element};
 pub use error::TensorError;
 use error::ensure_shape;
+pub(crate) use handle::Handle;
 pub(crate) use layout::Layout;
-use triomphe::{Arc, UniqueArc};
 
 use crate::device::{self, Device, Storage};
 use crate::memory::Buffer;
@@ -34,7 +35,7 @@ use crate::memory::Buffer;
 #[derive(Clone)]
 pub struct Tensor {
     /// Behind a pointer, since a call moves its tensors many times.
-    pub(crate) view: Arc<View>,
+    pub(crate) view: Handle,
 }
 
 #[derive(Clone)]
@@ -121,30 +122,14 @@ impl Tensor {
     }
 
     pub(crate) fn new(storage: Storage, dtype: DType, layout: Layout) -> Result<Self, TensorError> {
-        let view = Arc::new(View {
-            storage,
-            dtype,
-            layout,
-        });
+        let view = Handle::new(storage, dtype, layout);
         view.check().map(|()| Self { view })
     }
 
-    /// As [`Self::new`], from the bytes of [`Layout::dims`]. The layout is built in its final place.
+    /// Gives a new handle its layout, from the bytes of [`Layout::dims`], if that fits its storage.
     #[inline]
-    pub(crate) fn from_wire(
-        storage: Storage,
-        dtype: DType,
-        dims: &[u8],
-        offset: usize,
-    ) -> Option<Self> {
-        let mut view = UniqueArc::new(View {
-            storage,
-            dtype,
-            layout: Layout::default(),
-        });
-        (view.layout.read(dims, offset) && view.check().is_ok()).then(|| Self {
-            view: view.shareable(),
-        })
+    pub(crate) fn from_wire(mut view: Handle, dims: &[u8], offset: usize) -> Option<Self> {
+        (view.make_mut().layout.read(dims, offset) && view.check().is_ok()).then_some(Self { view })
     }
 
     pub(crate) fn size_for(dtype: DType, shape: &[usize]) -> Result<usize, TensorError> {
@@ -242,12 +227,14 @@ impl Tensor {
     /// contiguous, this tensor first becomes a contiguous copy.
     #[inline]
     pub fn as_bytes_mut(&mut self) -> Result<&mut [u8], TensorError> {
-        let writable =
-            Arc::get_mut(&mut self.view).is_some_and(|view| view.storage.bytes_mut().is_some());
+        let writable = self
+            .view
+            .get_mut()
+            .is_some_and(|view| view.storage.bytes_mut().is_some());
         if !writable || !self.is_contiguous() {
             *self = self.copy()?;
         }
-        let view = self.view_mut();
+        let view = self.view.make_mut();
         let span = view.byte_span();
         Ok(&mut view
             .storage
@@ -305,10 +292,6 @@ impl Tensor {
             .layout
             .gather(self.view.dtype.size(), storage, buffer.as_mut_slice());
         Self::filling(Storage::host(buffer), self.view.dtype, self.shape())
-    }
-
-    pub(crate) fn view_mut(&mut self) -> &mut View {
-        Arc::make_mut(&mut self.view)
     }
 
     fn check_dtype<T: Element>(&self) -> Result<(), TensorError> {

@@ -14,7 +14,7 @@ use super::{Malformed, spans, take};
 use crate::device::Storage;
 use crate::error::CallErrorKind;
 use crate::memory::{Buffer, OutOfMemory};
-use crate::tensor::{DType, Tensor, TensorError, View};
+use crate::tensor::{DType, Handle, Tensor, TensorError, View};
 
 /// Storages from this size up are attachments.
 const ATTACHED: usize = 16 << 10;
@@ -179,7 +179,10 @@ fn alone(tensor: &mut Tensor, first: u32) -> Result<Place, TensorError> {
     tensor.view.host_bytes()?;
     let (bytes, offset) = match tensor.is_contiguous() {
         true => (tensor.view.byte_span(), 0),
-        false => (spans::select(&mut [tensor.view_mut()])?, tensor.offset()),
+        false => (
+            spans::select(&mut [tensor.view.make_mut()])?,
+            tensor.offset(),
+        ),
     };
     Ok(Place {
         first,
@@ -201,7 +204,7 @@ fn together(tensors: &mut [Tensor]) -> Result<SmallVec<[Place; 2]>, TensorError>
         }
         let mut views: SmallVec<[_; 4]> = group
             .iter_mut()
-            .map(|(_, tensor)| tensor.view_mut())
+            .map(|(_, tensor)| tensor.view.make_mut())
             .collect();
         places[first as usize].bytes = spans::select(&mut views)?;
         drop(views);
@@ -242,21 +245,27 @@ pub(super) fn read(
             bytemuck::pod_read_unaligned(take(&mut body, size_of::<Descriptor>())?);
         let dims = take(&mut body, 16 * usize::from(descriptor.ndim))?;
         let bytes = take(&mut body, descriptor.len as usize)?;
-        let storage = match descriptor {
-            Descriptor { first, .. } if u64::from(first) != index => tensors
-                .get(first as usize)
-                .map(|first| first.storage().clone()),
-            Descriptor { attached: 0, .. } => match Storage::copy_of(bytes) {
-                Ok(storage) => Some(storage),
+        let dtype = DType::ALL.get(usize::from(descriptor.dtype));
+        let dtype = *dtype.ok_or(Malformed("a dtype is unknown"))?;
+        let over = |storage: Option<Storage>| {
+            Ok::<_, Malformed>(Handle::over(
+                storage.ok_or(Malformed("a tensor has no storage"))?,
+                dtype,
+            ))
+        };
+        let handle = match descriptor {
+            Descriptor { first, .. } if u64::from(first) != index => over(
+                tensors
+                    .get(first as usize)
+                    .map(|first| first.storage().clone()),
+            )?,
+            Descriptor { attached: 0, .. } => match Handle::copy_of(bytes, dtype) {
+                Ok(handle) => handle,
                 Err(error) => return Ok(Err(error)),
             },
-            _ => attachments.next(),
+            _ => over(attachments.next())?,
         };
-        let storage = storage.ok_or(Malformed("a tensor has no storage"))?;
-        let dtype = *DType::ALL
-            .get(usize::from(descriptor.dtype))
-            .ok_or(Malformed("a dtype is unknown"))?;
-        let tensor = Tensor::from_wire(storage, dtype, dims, descriptor.offset as usize);
+        let tensor = Tensor::from_wire(handle, dims, descriptor.offset as usize);
         tensors.push(tensor.ok_or(Malformed("a tensor does not fit its storage"))?);
     }
     if !body.is_empty() || attachments.next().is_some() {

@@ -69,10 +69,16 @@ impl Message {
         depth::check(payload)?;
         let mut unknown = None;
         let mut reader = rmp_serde::Deserializer::from_read_ref(&payload[..]);
-        let value = INCOMING.set(tensors, || {
-            serde_ignored::deserialize(&mut reader, |path| {
+        // Watching for unknown fields has a cost, and only a map can have any.
+        let plain = payload.len() <= 32
+            && !payload
+                .iter()
+                .any(|byte| matches!(byte, 0x80..=0x8f | 0xde | 0xdf));
+        let value = INCOMING.set(tensors, || match plain {
+            true => T::deserialize(&mut reader),
+            false => serde_ignored::deserialize(&mut reader, |path| {
                 unknown.get_or_insert_with(|| path.to_string());
-            })
+            }),
         });
         match (value, unknown) {
             (Ok(value), None) => Ok(value),

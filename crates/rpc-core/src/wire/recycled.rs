@@ -1,7 +1,7 @@
 //! A box that goes back to its thread when dropped, with the capacity of its vectors.
 //!
 //! Messages and frames are moved many times in each call. As one pointer they move in a register, and
-//! once recycled they need no allocation. Together that is a third of a small call's cost.
+//! once recycled they need no allocation. That saves a quarter of a small call's cost.
 
 use std::cell::RefCell;
 use std::ops::{Deref, DerefMut};

@@ -107,7 +107,8 @@ proptest! {
         for (place, byte) in damage {
             *place.get_mut(&mut frame.bytes) = byte;
         }
-        frame.bytes.truncate(cut.map_or(usize::MAX, |cut| cut.index(frame.bytes.len())));
+        let len = cut.map_or(usize::MAX, |cut| cut.index(frame.bytes.len()));
+        frame.bytes.truncate(len);
         let message = Parsed::new(&frame.bytes).and_then(|parsed| Message::unpack(parsed.body, received(&frame)));
         if let Ok(Ok(message)) = message {
             prop_assert!(cut.is_none(), "a frame that was cut short passed");

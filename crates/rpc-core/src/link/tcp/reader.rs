@@ -14,7 +14,7 @@ use crate::wire::Malformed;
 
 /// The most that one look reads into the buffer. It bounds a batch of frames, and the part of an
 /// attachment that is copied twice.
-const READ: usize = 16 << 10;
+const READ: usize = 32 << 10;
 
 pub(super) struct TcpReader {
     link: Arc<TcpLink>,

@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::io::{self, IoSlice};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 
@@ -21,7 +22,7 @@ use crate::wire::{Attachment, Frame};
 /// this much is waiting for the connection.
 const CROWDED_FOLLOWING: usize = 128 << 10;
 /// A batch leaves at this size, so that the peer works on it while the next one is made.
-const BATCH: usize = 8 << 10;
+const BATCH: usize = 32 << 10;
 /// Waiting records are kept in buffers of about this size, which are freed as they leave.
 const CHUNK: usize = 64 << 10;
 const MAX_PARTS: usize = 64;
@@ -253,6 +254,10 @@ impl Link for TcpLink {
 
     fn flush(&self) {
         self.write(&mut self.queue.lock());
+    }
+
+    fn socket(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.socket.as_fd())
     }
 
     fn backlog(&self) -> Backlog {

@@ -1,0 +1,91 @@
+//! A tensor's pointer to its view. The last one to a tiny tensor leaves it for the thread to use again.
+//!
+//! In a stream of small calls, tensors are made and dropped in batches that overflow the allocator's
+//! own per-thread cache. Allocating them would be a sixth of each call's cost.
+
+use std::cell::RefCell;
+use std::ops::Deref;
+
+use triomphe::Arc;
+
+use super::{DType, Layout, View};
+use crate::device::Storage;
+use crate::memory::OutOfMemory;
+
+/// A few batches of frames.
+const MOST_SPARES: usize = 512;
+
+thread_local! {
+    static SPARES: RefCell<Vec<Arc<View>>> = const { RefCell::new(Vec::new()) };
+}
+
+#[derive(Clone)]
+pub(crate) struct Handle(Option<Arc<View>>);
+
+const PRESENT: &str = "taken only when dropped";
+
+impl Handle {
+    #[inline]
+    pub(super) fn new(storage: Storage, dtype: DType, layout: Layout) -> Self {
+        Self(Some(Arc::new(View {
+            storage,
+            dtype,
+            layout,
+        })))
+    }
+
+    /// The only handle to a copy of `bytes`, with a layout that is yet to be set.
+    #[inline]
+    pub(crate) fn copy_of(bytes: &[u8], dtype: DType) -> Result<Self, OutOfMemory> {
+        let spare =
+            Storage::is_tiny(bytes).then(|| SPARES.try_with(|spares| spares.borrow_mut().pop()));
+        let Some(Ok(Some(spare))) = spare else {
+            return Ok(Self::over(Storage::copy_of(bytes)?, dtype));
+        };
+        let mut handle = Self(Some(spare));
+        let view = handle.make_mut();
+        view.storage.refill(bytes);
+        view.dtype = dtype;
+        Ok(handle)
+    }
+
+    /// The only handle to a view of `storage`, with a layout that is yet to be set.
+    #[inline]
+    pub(crate) fn over(storage: Storage, dtype: DType) -> Self {
+        Self::new(storage, dtype, Layout::default())
+    }
+
+    #[inline]
+    pub(crate) fn get_mut(&mut self) -> Option<&mut View> {
+        Arc::get_mut(self.0.as_mut()?)
+    }
+
+    #[inline]
+    pub(crate) fn make_mut(&mut self) -> &mut View {
+        Arc::make_mut(self.0.as_mut().expect(PRESENT))
+    }
+}
+
+impl Deref for Handle {
+    type Target = View;
+
+    #[inline]
+    fn deref(&self) -> &View {
+        self.0.as_ref().expect(PRESENT)
+    }
+}
+
+impl Drop for Handle {
+    #[inline]
+    fn drop(&mut self) {
+        if self.get_mut().is_some_and(|view| view.storage.can_refill()) {
+            // It fails only in a thread that is ending.
+            let _ = SPARES.try_with(|spares| {
+                let mut spares = spares.borrow_mut();
+                if spares.len() < MOST_SPARES {
+                    spares.extend(self.0.take());
+                }
+            });
+        }
+    }
+}
