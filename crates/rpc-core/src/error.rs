@@ -227,19 +227,24 @@ impl std::error::Error for CallError {}
 #[non_exhaustive]
 pub enum ShutdownError {
     /// Some workers died, or left without waiting for the group.
-    #[error("the group shut down without {}", list(workers))]
+    #[error("the group shut down without {}", list(workers, causes))]
     Lost {
         /// Those workers, by id.
         workers: Vec<WorkerInfo>,
+        /// What became of each, as far as this worker knows.
+        causes: Vec<String>,
     },
     /// This agent was stopped before its group was done, or belongs to a parent process.
     #[error("this agent was stopped before its group was done")]
     Stopped,
 }
 
-fn list(workers: &[WorkerInfo]) -> String {
-    let names: Vec<_> = workers.iter().map(WorkerInfo::to_string).collect();
-    names.join(", ")
+fn list(workers: &[WorkerInfo], causes: &[String]) -> String {
+    let lost = workers.iter().zip(causes);
+    let lost: Vec<_> = lost
+        .map(|(worker, cause)| format!("{worker}: {cause}"))
+        .collect();
+    lost.join("; ")
 }
 
 /// A handler asked for state that its agent was not given.

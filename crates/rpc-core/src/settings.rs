@@ -3,6 +3,7 @@
 use std::ffi::OsString;
 use std::fmt::Display;
 use std::net::{IpAddr, SocketAddr};
+use std::num::{IntErrorKind, ParseIntError};
 use std::str::FromStr;
 use std::time::Duration;
 
@@ -19,13 +20,13 @@ macro_rules! with_settings {
         $user! {
             /// This worker's id, below the group's size. With `env://`, rank 0 hosts the store. With
             /// any other store it may be left out, and an id is assigned.
-            rank(u32): Option<u32> = None, "RANK", parse::<u32>, any;
+            rank(u32): Option<u32> = None, "RANK", whole::<u32>, any;
             /// How many workers the group has. Required.
-            world_size(u32): Option<u32> = None, "WORLD_SIZE", parse::<u32>, any;
+            world_size(u32): Option<u32> = None, "WORLD_SIZE", whole::<u32>, any;
             /// The host of rank 0, for `env://`.
             master_addr(impl Into<String>): String = String::new(), "MASTER_ADDR", parse::<String>, any;
             /// The store's port on that host, for `env://`.
-            master_port(u16): Option<u16> = None, "MASTER_PORT", parse::<u16>, any;
+            master_port(u16): Option<u16> = None, "MASTER_PORT", whole::<u16>, any;
             /// Where the workers meet. Default: `env://`.
             store_url(rpc_store::StoreUrl): rpc_store::StoreUrl = rpc_store::StoreUrl::Env,
                 "TENSOR_RPC_STORE", parse::<rpc_store::StoreUrl>, any;
@@ -59,12 +60,12 @@ macro_rules! with_settings {
             /// only where it is used. Tensors that find no room travel by socket. Default: 16 GiB.
             shared_memory_size(usize): usize = 16 * GIB, "TENSOR_RPC_SHARED_MEMORY_SIZE", size, any;
             /// How many plain functions run at once. Default: 64.
-            handler_threads(usize): usize = 64, "TENSOR_RPC_HANDLER_THREADS", parse::<usize>, above_zero;
+            handler_threads(usize): usize = 64, "TENSOR_RPC_HANDLER_THREADS", whole::<usize>, above_zero;
             /// How many plain functions may be running or waiting for a nested call, before more
             /// fail as `Overloaded`. Default: 1024.
-            max_threads(usize): usize = 1024, "TENSOR_RPC_MAX_THREADS", parse::<usize>, above_zero;
+            max_threads(usize): usize = 1024, "TENSOR_RPC_MAX_THREADS", whole::<usize>, above_zero;
             /// How many connections carry large tensors to one peer. Default: 2.
-            bulk_lanes(usize): usize = 2, "TENSOR_RPC_BULK_LANES", parse::<usize>, above_zero;
+            bulk_lanes(usize): usize = 2, "TENSOR_RPC_BULK_LANES", whole::<usize>, above_zero;
         }
     };
 }
@@ -129,6 +130,14 @@ fn read<T>(
 
 fn parse<T: FromStr<Err: Display>>(text: &str) -> Result<T, String> {
     text.parse().map_err(|cause: T::Err| cause.to_string())
+}
+
+fn whole<T: FromStr<Err = ParseIntError>>(text: &str) -> Result<T, String> {
+    text.parse()
+        .map_err(|cause: ParseIntError| match cause.kind() {
+            IntErrorKind::PosOverflow => "it is too large".to_owned(),
+            _ => "expected a whole number, zero or above".to_owned(),
+        })
 }
 
 fn address(text: &str) -> Result<SocketAddr, String> {

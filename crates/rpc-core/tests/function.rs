@@ -59,5 +59,14 @@ fn functions_of_every_form_can_be_called() {
         agent.call_blocking(0, refuse()).unwrap_err().kind(),
         &CallErrorKind::Failed("no".to_owned())
     );
+    let untupled = agent.call_blocking(0, Call::<u64>::by_name("math.factorial", 5));
+    assert!(untupled.unwrap_err().to_string().contains("`(x,)`"));
+    let mistyped = agent.call_blocking(0, Call::<u64>::by_name("math.factorial", ("x",)));
+    assert!(
+        mistyped
+            .unwrap_err()
+            .to_string()
+            .ends_with("found a string")
+    );
     agent.shutdown_blocking().unwrap();
 }

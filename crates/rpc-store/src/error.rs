@@ -36,7 +36,8 @@ pub enum StoreError {
     /// The two ends hold different secrets.
     #[error(
         "the store at {address} has a different secret: give every worker and the store the \
-         same TENSOR_RPC_SECRET, or copy ~/.config/tensor-rpc/secret from the store's host"
+         same TENSOR_RPC_SECRET, or copy tensor-rpc/secret in the configuration folder \
+         (~/.config or $XDG_CONFIG_HOME) from the store's host"
     )]
     WrongSecret { address: String },
     /// Something else answers at the address.

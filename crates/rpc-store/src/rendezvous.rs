@@ -7,6 +7,9 @@ use crate::{
     url::{host_and_port, unbracket},
 };
 
+/// How long a rank 0 that cannot host the store looks for one that does.
+const RIVAL: Duration = Duration::from_millis(500);
+
 /// How one worker finds its group's store. The caller fills it in; it reads no variable itself.
 #[derive(Clone, Debug)]
 pub struct Rendezvous {
@@ -38,16 +41,17 @@ impl Rendezvous {
         let (host, port) = match &self.url {
             StoreUrl::Grpc { host, port } => (host.as_str(), *port),
             StoreUrl::Env => match self.variables()? {
-                (host, port, 0) => return embed(host, port, secret).await,
+                (host, port, 0) => {
+                    return match embed(host, port, secret).await {
+                        // If another rank 0 hosts the store, the roster tells everyone of the clash.
+                        Err(error) => connect(host, port, secret, RIVAL).await.or(Err(error)),
+                        hosted => hosted,
+                    };
+                }
                 (host, port, _) => (host, port),
             },
         };
-        let client = GrpcStore::connect(host, port, secret, self.timeout).await?;
-        Ok(OpenStore {
-            local_ip: client.local_addr().ip(),
-            store: Arc::new(client),
-            server: None,
-        })
+        connect(host, port, secret, self.timeout).await
     }
 
     fn variables(&self) -> Result<(&str, u16, u32), StoreError> {
@@ -68,6 +72,20 @@ impl Rendezvous {
                 .ok_or(missing("RANK", "this worker's number, counted from 0"))?,
         ))
     }
+}
+
+async fn connect(
+    host: &str,
+    port: u16,
+    secret: &Secret,
+    timeout: Duration,
+) -> Result<OpenStore, StoreError> {
+    let client = GrpcStore::connect(host, port, secret, timeout).await?;
+    Ok(OpenStore {
+        local_ip: client.local_addr().ip(),
+        store: Arc::new(client),
+        server: None,
+    })
 }
 
 async fn embed(host: &str, port: u16, secret: &Secret) -> Result<OpenStore, StoreError> {

@@ -97,7 +97,7 @@ pub(crate) fn call_with_text(agent: &Agent, to: &str, function: &str, text: &str
 pub(crate) fn lost_in(outcome: Result<(), ShutdownError>) -> Vec<String> {
     match outcome {
         Ok(()) => Vec::new(),
-        Err(ShutdownError::Lost { workers }) => {
+        Err(ShutdownError::Lost { workers, .. }) => {
             workers.iter().map(|w| w.name().to_owned()).collect()
         }
         Err(other) => panic!("shutdown failed: {other}"),

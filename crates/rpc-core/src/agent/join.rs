@@ -2,6 +2,7 @@
 
 use std::net::Ipv4Addr;
 use std::sync::Arc;
+use std::time::Duration;
 
 use rpc_store::{Claim, OpenStore, Rendezvous, Roster, Secret, Store};
 use tokio::runtime::Handle;
@@ -86,6 +87,10 @@ impl Applicant {
         } = self.open_store().await?;
         let met = async {
             let listeners = Listeners::bind(&self.settings, local_ip)?;
+            // In whole milliseconds, since an error prints it.
+            let time_left = Duration::from_millis(
+                deadline.since(Moment::now()).as_nanos().div_ceil(1_000_000) as u64,
+            );
             let claim = Claim {
                 name: self.name.clone(),
                 id: self.settings.rank,
@@ -94,7 +99,7 @@ impl Applicant {
                 contact: prost::Message::encode_to_vec(&listeners.contact),
             };
             Ok((
-                Roster::join(&*store, &self.secret, claim, deadline.since(Moment::now())).await?,
+                Roster::join(&*store, &self.secret, claim, time_left).await?,
                 listeners,
             ))
         };

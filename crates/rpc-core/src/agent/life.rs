@@ -104,7 +104,11 @@ impl Duties {
         if workers.is_empty() {
             Ok(())
         } else {
-            Err(ShutdownError::Lost { workers })
+            let causes = workers
+                .iter()
+                .map(|worker| hub.standing(worker.id()).cause_of_loss())
+                .collect();
+            Err(ShutdownError::Lost { workers, causes })
         }
     }
 }

@@ -12,7 +12,7 @@ use super::session::Session;
 use super::slot::Slot;
 use crate::error::CallErrorKind;
 use crate::id::WorkerId;
-use crate::link::{DialError, Endpoint, Ends, Fallbacks, Offer, Verdict, Visitor};
+use crate::link::{DialError, Endpoint, Ends, Offer, Verdict, Visitor};
 use crate::peer::{Note, Standing};
 use crate::wire::{Frame, Kind};
 
@@ -40,9 +40,9 @@ impl Hub {
     pub(super) fn link_to_self(self: &Arc<Self>) {
         self.install(
             &self.peers[self.own_id.index()],
-            0,
+            &Offer::default(),
             Endpoint::loopback(),
-            Some(Vec::new()),
+            true,
         );
     }
 
@@ -98,9 +98,7 @@ impl Hub {
             match outcome
                 .unwrap_or_else(|_| Err(DialError::Interrupted("it does not answer".to_owned())))
             {
-                Ok(((ends, _turn), fallbacks)) => {
-                    self.install(&peer, offer.link, ends, Some(fallbacks))
-                }
+                Ok(((ends, _turn), offer)) => self.install(&peer, &offer, ends, true),
                 Err(DialError::Crossed) => {}
                 Err(DialError::Interrupted(reason)) => peer.state.lock().trouble = reason,
                 Err(DialError::Shunned) => {
@@ -151,7 +149,7 @@ impl Hub {
     }
 
     async fn receive(self: Arc<Self>, visitor: Visitor) {
-        let (peer, offer) = (&self.peers[visitor.peer.index()], visitor.offer);
+        let (peer, offer) = (&self.peers[visitor.peer.index()], visitor.offer.clone());
         // If both are offering, the lower id's offer stands. That side never waits, so neither hangs.
         let turn = match self.own_id < visitor.peer && !offer.lane {
             true => peer.turn.try_lock().ok(),
@@ -178,7 +176,7 @@ impl Hub {
             None => Verdict::Accepted,
         };
         match visitor.answer(&self.endpoint, verdict).await {
-            Ok(Some(ends)) => self.install(peer, offer.link, ends, None),
+            Ok(Some(ends)) => self.install(peer, &offer, ends, false),
             Ok(None) => {}
             Err(error) => {
                 tracing::info!(peer = peer.info.name(), %error, "could not accept a link")
@@ -187,18 +185,12 @@ impl Hub {
     }
 
     /// Puts a new link to use, in place of any earlier one.
-    fn install(
-        self: &Arc<Self>,
-        peer: &Arc<Peer>,
-        name: u64,
-        ends: Ends,
-        fallbacks: Option<Fallbacks>,
-    ) {
+    fn install(self: &Arc<Self>, peer: &Arc<Peer>, offer: &Offer, ends: Ends, dialled: bool) {
         if let Some(old) = peer.session() {
             self.end_session(&old, "the peer dialled again");
         }
         let transport = ends.link.transport();
-        for (better, reason) in fallbacks.iter().flatten() {
+        for (better, reason) in offer.fallbacks() {
             tracing::info!(
                 peer = peer.info.name(),
                 reason,
@@ -206,17 +198,17 @@ impl Hub {
             );
         }
         let session = Arc::new(Session::new(
-            name,
+            offer,
             self.clone(),
             peer.clone(),
             ends,
-            fallbacks,
+            dialled,
         ));
         let mut state = peer.state.lock();
         if state.refusal().is_some() {
             return session.link.close();
         }
-        (state.session, state.last_link) = (Some(session.clone()), name);
+        (state.session, state.last_link) = (Some(session.clone()), offer.link);
         peer.heard.store(true, SeqCst);
         let accounts = state.outbox.link_up();
         drop(state);
@@ -241,7 +233,7 @@ impl Hub {
         let sent = state.outbox.link_down();
         state.in_doubt.extend(sent);
         let refusal = state.refusal();
-        let delay = if session.fallbacks.is_some() {
+        let delay = if session.dialled {
             *PAUSES.start()
         } else {
             HEAD_START

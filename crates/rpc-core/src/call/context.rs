@@ -2,6 +2,7 @@
 
 use std::any::{TypeId, type_name};
 use std::fmt;
+use std::ops::Deref;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64};
@@ -30,34 +31,57 @@ pub(super) fn with_current<T>(act: impl FnOnce(Option<&Served>) -> T) -> T {
     }
 }
 
-/// A call that came in, from its arrival until its answer is sent.
+/// A call that came in, and the link that its answer goes out on.
 pub(super) struct Served {
     pub(super) session: Arc<Session>,
+    pub(super) request: Request,
+}
+
+impl Deref for Served {
+    type Target = Request;
+
+    #[inline]
+    fn deref(&self) -> &Request {
+        &self.request
+    }
+}
+
+/// What the caller asked for, and what has become of it.
+#[derive(Default)]
+pub(super) struct Request {
     pub(super) id: u64,
     pub(super) depth: u16,
     pub(super) metadata: Metadata,
     deadline: AtomicU64,
     detached: AtomicBool,
+    /// Whether the caller has given up the result of a detached call.
+    unwanted: AtomicBool,
     cancelled: AtomicBool,
+    answered: AtomicBool,
     pub(super) on_cancel: AtomicWaker,
 }
 
-impl Served {
+impl Request {
     #[inline]
-    pub(super) fn new(session: Arc<Session>, request: &mut Parsed<'_>, now: Moment) -> Self {
-        let (header, metadata) = (request.header, std::mem::take(&mut request.metadata));
-        let deadline = AtomicU64::new(now.0.saturating_add(header.remaining));
-        let (detached, cancelled, on_cancel) = Default::default();
+    pub(super) fn new(frame: &mut Parsed<'_>, now: Moment) -> Self {
         Self {
-            session,
-            id: header.call,
-            depth: header.depth,
-            metadata,
-            deadline,
-            detached,
-            cancelled,
-            on_cancel,
+            id: frame.header.call,
+            depth: frame.header.depth,
+            metadata: std::mem::take(&mut frame.metadata),
+            deadline: AtomicU64::new(now.0.saturating_add(frame.header.remaining)),
+            detached: AtomicBool::new(frame.header.detached),
+            ..Self::default()
         }
+    }
+
+    #[inline]
+    pub(super) fn mark_answered(&self) {
+        self.answered.store(true, SeqCst);
+    }
+
+    #[inline]
+    pub(super) fn is_answered(&self) -> bool {
+        self.answered.load(SeqCst)
     }
 
     #[inline]
@@ -68,6 +92,13 @@ impl Served {
     pub(super) fn detach(&self) {
         self.deadline.store(Moment::NEVER.0, Relaxed);
         self.detached.store(true, Relaxed);
+        self.unwanted.store(true, Relaxed);
+    }
+
+    /// Whether nobody will read the result.
+    #[inline]
+    pub(super) fn is_unwanted(&self) -> bool {
+        self.is_cancelled() || self.unwanted.load(Relaxed)
     }
 
     pub(super) fn is_detached(&self) -> bool {
@@ -83,7 +114,9 @@ impl Served {
     pub(super) fn is_cancelled(&self) -> bool {
         self.cancelled.load(SeqCst)
     }
+}
 
+impl Served {
     /// Runs a piece of the handler. Calls made meanwhile, through any handle, are nested in this one.
     #[inline]
     pub(super) fn enter<T>(&self, handler: impl FnOnce() -> T) -> T {
@@ -93,7 +126,8 @@ impl Served {
 
 /// The call that a handler is serving. To get it, make it the function's first parameter.
 ///
-/// Calls made through it are nested: they inherit its deadline and its metadata.
+/// Calls made through it are nested: they inherit its deadline and its metadata. That holds after the
+/// handler has returned too, so later work should use [`Call::detached`].
 #[derive(Clone)]
 pub struct CallContext(pub(super) triomphe::Arc<Served>);
 

@@ -7,7 +7,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::thread::{self, Thread, ThreadId};
+use std::thread::{Thread, ThreadId};
 
 use parking_lot::{Mutex, MutexGuard};
 
@@ -19,6 +19,9 @@ use super::spin::Patience;
 use crate::clock::Moment;
 use crate::error::CallErrorKind;
 use crate::settings::Settings;
+
+/// How many threads may be inside async handlers that compute before their first wait.
+const MOST_STARTING: usize = 64;
 
 pub(super) struct Handlers {
     state: Mutex<State>,
@@ -46,7 +49,6 @@ struct State {
     starting: usize,
     places: usize,
     max_threads: usize,
-    cores: usize,
     closed: bool,
 }
 
@@ -118,7 +120,6 @@ impl Handlers {
         let state = State {
             places: settings.handler_threads.min(settings.max_threads),
             max_threads: settings.max_threads,
-            cores: thread::available_parallelism().map_or(2, |cores| cores.get().max(2)),
             ..State::default()
         };
         Self {
@@ -241,7 +242,7 @@ impl Hub {
             (true, _) if state.running + state.waiting >= state.max_threads => {
                 return Order::Refuse(job);
             }
-            (false, false) if state.starting >= state.cores => return Order::Spawn(job),
+            (false, false) if state.starting >= MOST_STARTING => return Order::Spawn(job),
             (true, _) => Seat::Plain,
             (false, false) => Seat::Async,
             (false, true) => Seat::None,

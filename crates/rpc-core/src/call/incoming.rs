@@ -6,7 +6,7 @@ use parking_lot::MutexGuard;
 use serde::de::DeserializeOwned;
 use smallvec::SmallVec;
 
-use super::context::{CallContext, Served};
+use super::context::Request;
 use super::function;
 use super::hub::Hub;
 use super::inbox::Inbox;
@@ -108,12 +108,10 @@ impl<'a> Intake<'a> {
         if session.has_ended() || session.hub.is_stopped() {
             return Ok(None);
         }
-        let served = triomphe::Arc::new(Served::new(session.clone(), request, self.now));
-        if !inbox.insert(&served) {
-            return Err(Malformed("it repeats a call"));
-        }
-        session.hub.watch.wake_by(served.deadline(), self.now);
-        Ok(Some(Responder::new(CallContext(served))))
+        let call = inbox.insert(session, Request::new(request, self.now));
+        let call = call.ok_or(Malformed("it repeats a call"))?;
+        session.hub.watch.wake_by(call.0.deadline(), self.now);
+        Ok(Some(Responder::new(call)))
     }
 
     fn refuse(&mut self, responder: Option<Responder>, reason: CallErrorKind) {
@@ -135,9 +133,9 @@ impl Hub {
     ) -> Result<(), Malformed> {
         let (id, body) = (frame.header.call, frame.body);
         // The call may have been answered already, which is no error.
-        let steer = |change: fn(&Served)| {
-            let served = session.peer.inbox.lock().get(id);
-            served.as_deref().map(change);
+        let steer = |change: fn(&Request)| {
+            let call = session.peer.inbox.lock().get(id);
+            call.inspect(|call| change(&call.0));
             Ok(())
         };
         match frame.header.kind {
@@ -172,8 +170,8 @@ impl Hub {
                 hub.part_with(&session.peer, standing);
                 Ok(())
             }),
-            Kind::Cancel => steer(Served::cancel),
-            Kind::Detach => steer(Served::detach),
+            Kind::Cancel => steer(Request::cancel),
+            Kind::Detach => steer(Request::detach),
             Kind::Ping => {
                 session.signal(Frame::signal(Kind::Heartbeat, 0));
                 Ok(())
@@ -202,7 +200,7 @@ impl Hub {
                 Err(_) if session.has_ended() => return,
                 // Or else it was withdrawn, and then its caller no longer listens.
                 Err(_) => Ok(Err(CallErrorKind::OutOfMemory(
-                    "no room for the message's tensors".to_owned(),
+                    "its receiver could not allocate the message's tensors".to_owned(),
                 ))),
             };
             if let Err(error) = body.and_then(|body| then(&hub, &session, body)) {

@@ -3,13 +3,14 @@
 //! A [`Hub`] is the inside of an agent. The files here each add one job to it:
 //!
 //! - making a call: `request` → `outgoing` → `reply`
-//! - serving one: `incoming` → `handlers` → `shift` → `serve`, with `inbox`, `function` and `context`
+//! - serving one: `incoming` → `handlers` → `shift` → `serve`, with `inbox`, `congestion`, `function` and `context`
 //! - links: `connect` opens and ends a `session`, and `watch` is the I/O thread
 //! - waiting without sleeping: `spin`, `turns` and `lease`
 //!
 //! Locks are taken in this order: a link's reader, then any one of the others. None is held while
 //! user code runs.
 
+mod congestion;
 mod connect;
 mod context;
 mod function;

@@ -76,11 +76,16 @@ impl Hub {
             inherited = parent.deadline();
             options.metadata.inherit(&parent.metadata);
         }
+        header.detached = options.detached;
         let deadline = match options.timeout {
+            _ if options.detached => Moment::NEVER,
             Some(timeout) => inherited.min(now + timeout),
             None if inherited == Moment::NEVER => now + self.settings.call_timeout,
             None => inherited,
         };
+        if deadline <= now {
+            return Err(CallErrorKind::TimedOut);
+        }
         let arguments = arguments.map_err(|failure| failure.0.kind)?;
         let mut frame = Frame::pack(
             header,
@@ -95,7 +100,7 @@ impl Hub {
         let mut state = peer.state.lock();
         if !frame.attachments.is_empty() && !state.outbox.would_depart(account) {
             drop(state);
-            frame.snapshot_volatile()?;
+            frame.snapshot_foreign()?;
             state = peer.state.lock();
         }
         if let Some(refusal) = state.refusal() {

@@ -36,6 +36,7 @@ pub struct Reply<T> {
     function: Cow<'static, str>,
     /// `None` once the result has been given out.
     state: Option<Result<Pending, CallError>>,
+    detached: bool,
     result: PhantomData<fn() -> T>,
 }
 
@@ -84,8 +85,14 @@ impl Pending {
         if matches!(self.phase, Phase::Asleep) || !must_yield && self.slot.is_filled() {
             return self.slot.poll(cx.waker());
         }
+        // tokio wakes a task that yields only when its worker is free. Under another executor that
+        // blocks the worker, it is the slot that wakes this one.
         self.yielded = Some(turns::yield_now(cx));
-        Poll::Pending
+        if self.slot.is_filled() {
+            cx.waker().wake_by_ref();
+            return Poll::Pending;
+        }
+        self.slot.poll(cx.waker())
     }
 
     fn wait(&mut self) -> Outcome {
@@ -177,6 +184,7 @@ impl Hub {
         Reply {
             function,
             state,
+            detached: options.detached,
             result: PhantomData,
         }
     }
@@ -199,15 +207,32 @@ impl<T> Reply<T> {
     /// Gives up the result and lets the call run to its end: neither its deadline, nor a broken link,
     /// nor this worker's death cancels it once it has arrived. Graceful shutdown waits for it.
     ///
-    /// If the call has already failed, that is logged as a warning.
+    /// The handler may have started by now, and the nested calls that it has made keep the deadline
+    /// that they inherited. [`Call::detached`] has no such gap. If the call has already failed, that is
+    /// logged as a warning.
     pub fn detach(mut self) {
-        match self.state.take() {
-            Some(Ok(pending)) if !pending.hub.is_inherited() => {
-                pending.hub.detach(pending.peer(), pending.id)
+        self.detached = true;
+    }
+
+    #[cold]
+    fn give_up(&mut self) {
+        let error = match self.state.take() {
+            Some(Ok(pending)) if pending.hub.is_inherited() => return,
+            Some(Ok(pending)) if !self.detached => {
+                return pending
+                    .hub
+                    .abandon(pending.peer(), pending.id, CallErrorKind::Cancelled);
             }
-            Some(Err(error)) => tracing::warn!(%error, "a detached call was not sent"),
-            _ => {}
-        }
+            Some(Ok(mut pending)) => match pending.slot.poll(Waker::noop()) {
+                Poll::Ready(Err(failure)) => {
+                    failure.of_call(pending.peer().info.name(), &self.function)
+                }
+                _ => return pending.hub.detach(pending.peer(), pending.id),
+            },
+            Some(Err(error)) if self.detached => error,
+            _ => return,
+        };
+        tracing::warn!(%error, "a detached call failed");
     }
 }
 
@@ -239,7 +264,11 @@ impl<T: DeserializeOwned> Future for Reply<T> {
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let outcome = match self.state.as_mut().expect("a reply gives its result once") {
             Ok(pending) => ready!(pending.poll(cx)),
-            Err(error) => return Poll::Ready(Err(error.clone())),
+            Err(error) => {
+                let error = error.clone();
+                self.state = None;
+                return Poll::Ready(Err(error));
+            }
         };
         let Some(Ok(pending)) = self.state.take() else {
             unreachable!("it was just polled")
@@ -251,12 +280,8 @@ impl<T: DeserializeOwned> Future for Reply<T> {
 impl<T> Drop for Reply<T> {
     #[inline]
     fn drop(&mut self) {
-        if let Some(Ok(pending)) = &self.state
-            && !pending.hub.is_inherited()
-        {
-            pending
-                .hub
-                .abandon(pending.peer(), pending.id, CallErrorKind::Cancelled);
+        if self.state.is_some() {
+            self.give_up();
         }
     }
 }

@@ -8,6 +8,7 @@ use std::time::Duration;
 use serde::Serialize;
 
 use super::function::Outcome;
+use crate::error::CallErrorKind;
 use crate::wire::{Message, Metadata};
 
 /// A function's name and its encoded arguments, ready for [`Agent::call`](crate::Agent::call).
@@ -24,6 +25,7 @@ pub struct Call<T> {
 #[derive(Default)]
 pub(super) struct Options {
     pub(super) timeout: Option<Duration>,
+    pub(super) detached: bool,
     pub(super) metadata: Metadata,
 }
 
@@ -36,7 +38,16 @@ impl<T> Call<T> {
     /// let call = Call::<Tensor>::by_name("scale", (Tensor::scalar(1.0f32), 2.0f32));
     /// ```
     pub fn by_name(function: &str, arguments: impl Serialize) -> Self {
-        Self::new(function.to_owned().into(), arguments)
+        let mut call = Self::new(function.to_owned().into(), arguments);
+        if call
+            .arguments
+            .as_ref()
+            .is_ok_and(|arguments| !arguments.is_tuple())
+        {
+            let cause = "they must be a tuple, such as `(x,)` for one".to_owned();
+            call.arguments = Err(CallErrorKind::BadArguments(cause).not_run());
+        }
+        call
     }
 
     /// Takes the arguments, so that the call holds the only handles to tensors that were moved in.
@@ -61,6 +72,13 @@ impl<T> Call<T> {
     /// Lets the call take as long as it needs, unless it inherits a deadline.
     pub fn no_timeout(self) -> Self {
         self.timeout(Duration::MAX)
+    }
+
+    /// Makes the call one that nothing cancels: it has no deadline, inherits none, and runs on if its
+    /// [`Reply`](crate::Reply) is dropped or its caller dies. The reply can still be awaited.
+    pub fn detached(mut self) -> Self {
+        self.options.detached = true;
+        self
     }
 
     /// Adds a pair that the handler, and those of its nested calls, can read from their

@@ -3,6 +3,7 @@
 use std::any::Any;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::Pin;
+use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll, ready};
 
 use futures_util::future::BoxFuture;
@@ -89,26 +90,33 @@ impl Responder {
     #[inline]
     fn send(&mut self, outcome: Outcome, batched: bool) {
         self.answered = true;
-        let Served { session, id, .. } = self.served();
-        let pace = match (session.peer.inbox.lock().remove(*id), batched) {
-            (true, _) => Pace::Alone,
-            (false, true) => Pace::Batched,
-            (false, false) => Pace::Crowded,
+        let (session, id) = (&self.served().session, self.served().id);
+        // First: whoever ends the session clears out the answered calls, or else this does below.
+        self.served().mark_answered();
+        let ended = session.has_ended();
+        let pace = match batched && !ended {
+            true => Pace::Batched,
+            false if session.peer.inbox.lock().is_done() => Pace::Alone,
+            false => Pace::Crowded,
         };
-        if !session.has_ended() {
+        if !ended {
             let sent = outcome.and_then(|result| {
                 // Nobody reads the result of such a call, so its tensors need not travel.
-                let unwanted = self.served().is_cancelled() || self.served().is_detached();
+                let unwanted = self.served().is_unwanted();
                 let result = if unwanted {
                     Err(CallErrorKind::Cancelled)
                 } else {
                     Ok(result)
                 };
-                let (header, limit) =
-                    (Header::new(Kind::Reply, *id), session.peer.max_message_size);
+                let (header, limit) = (Header::new(Kind::Reply, id), session.peer.max_message_size);
                 let frame = result.and_then(|result| {
                     Frame::pack(header, "", &Metadata::default(), result, limit)
                 });
+                if let Ok(frame) = &frame
+                    && !frame.attachments.is_empty()
+                {
+                    session.largest_reply.fetch_max(frame.attached(), Relaxed);
+                }
                 frame
                     .and_then(|frame| Ok(session.hub.send(session, frame, pace)?))
                     .map_err(|kind| kind.ran(true))
@@ -117,7 +125,7 @@ impl Responder {
                 if self.served().is_detached() && failure.0.kind != CallErrorKind::Cancelled {
                     tracing::warn!(caller = session.peer.info.name(), error = ?failure.0.kind, "a detached call failed");
                 }
-                session.signal(Frame::control(Kind::Failure, *id, &failure));
+                session.signal(Frame::control(Kind::Failure, id, &failure));
             }
         }
     }

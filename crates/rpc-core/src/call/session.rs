@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 
 use rustix::event::{PollFd, PollFlags, Timespec};
 use smallvec::SmallVec;
@@ -11,7 +11,7 @@ use super::hub::{Hub, Peer};
 use super::incoming::Intake;
 use crate::clock::Moment;
 use crate::id::Transport;
-use crate::link::{Ends, Fallbacks, Handoff, Link, LinkError, Pace, Sink, Ticket};
+use crate::link::{Ends, Handoff, Link, LinkError, Offer, Pace, Sink, Ticket};
 use crate::memory::OutOfMemory;
 use crate::wire::Frame;
 
@@ -21,8 +21,7 @@ use crate::wire::Frame;
 pub struct LinkStatus {
     /// The link in use.
     pub transport: Transport,
-    /// The better ones that were tried first, and why each was not used. Only the worker that dialled
-    /// knows these.
+    /// The better ones that were tried first, and why each was not used.
     pub fallbacks: Vec<(Transport, String)>,
 }
 
@@ -34,11 +33,14 @@ pub(super) struct Session {
     pub(super) peer: Arc<Peer>,
     pub(super) link: Arc<dyn Link>,
     pub(super) handoff: Handoff,
-    /// `None` on the side that was dialled.
-    pub(super) fallbacks: Option<Fallbacks>,
+    /// Whether this is the side that dialled.
+    pub(super) dialled: bool,
+    fallbacks: Vec<(Transport, String)>,
     pub(super) ended: AtomicBool,
     /// Whether anyone has polled since the last tick.
     pub(super) polled: AtomicBool,
+    /// The largest reply since the link last had no backlog.
+    pub(super) largest_reply: AtomicUsize,
     /// When a frame last came in.
     pub(super) last_frame: AtomicU64,
     /// When a handler thread last took a job that came over this link.
@@ -58,24 +60,26 @@ pub(super) enum Seen {
 
 impl Session {
     pub(super) fn new(
-        name: u64,
+        offer: &Offer,
         hub: Arc<Hub>,
         peer: Arc<Peer>,
         ends: Ends,
-        fallbacks: Option<Fallbacks>,
+        dialled: bool,
     ) -> Self {
         let (ended, polled, last_frame, last_job, batching) = Default::default();
         let bell = hub.watch.bell(peer.info.id());
         let (link, handoff) = (ends.link, Handoff::new(ends.reader, bell));
         Self {
-            name,
+            name: offer.link,
             hub,
             peer,
             link,
             handoff,
-            fallbacks,
+            dialled,
+            fallbacks: offer.fallbacks(),
             ended,
             polled,
+            largest_reply: AtomicUsize::new(0),
             last_frame,
             last_job,
             batching,
@@ -85,7 +89,7 @@ impl Session {
     pub(super) fn status(&self) -> LinkStatus {
         LinkStatus {
             transport: self.link.transport(),
-            fallbacks: self.fallbacks.clone().unwrap_or_default(),
+            fallbacks: self.fallbacks.clone(),
         }
     }
 

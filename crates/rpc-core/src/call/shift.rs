@@ -128,6 +128,7 @@ impl Shift {
                     } else if more && (!session.handoff.is_awake() || jobs % POLL_EVERY == 0) {
                         // Or else the I/O thread would keep the queue full, and so keep the link.
                         hub.poll(session, now);
+                        hub.leave(session);
                     }
                     jobs = jobs.wrapping_add(1);
                     let timed = !(lease && more) || jobs % TIME_EVERY == 0;

@@ -73,12 +73,12 @@ impl Hub {
     /// Cancels those of the peer's calls that `which` picks.
     pub(super) fn cancel_served(self: &Arc<Self>, peer: &Peer, which: impl Fn(&Served) -> bool) {
         let mut inbox = peer.inbox.lock();
-        let (calls, held) = (inbox.all(), std::mem::take(&mut inbox.held));
+        let (calls, held) = (inbox.unanswered(), std::mem::take(&mut inbox.held));
         drop(inbox);
         calls
             .iter()
-            .filter(|served| which(served))
-            .for_each(|served| served.cancel());
+            .filter(|call| which(&call.0))
+            .for_each(|call| call.0.cancel());
         self.submit(held);
     }
 }

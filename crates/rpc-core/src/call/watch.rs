@@ -7,9 +7,9 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::Duration;
 
+use super::CallContext;
 use super::hub::{Hub, Peer};
 use super::lease::{Finding, TICK};
-use super::serve::Job;
 use super::session::{Seen, Session};
 use crate::clock::Moment;
 use crate::error::CallErrorKind;
@@ -22,17 +22,15 @@ use crate::wire::{Frame, Kind};
 /// Deadlines are found by a scan, so that a call costs no timer. Scans are this far apart for each
 /// call in flight, which keeps their share of a core small.
 const SCAN_PAUSE_PER_CALL: Duration = Duration::from_nanos(500);
-/// How many held calls of one peer are let go in a tick.
-const RELEASE: usize = 256;
 
 /// How other threads get the I/O thread's attention.
 pub(super) struct Watch {
-    tower: Arc<Tower>,
+    pub(super) tower: Arc<Tower>,
     pulse: Pulse,
     /// No call's deadline is earlier.
     alarm: AtomicU64,
     /// Whether any session may be holding calls back.
-    holding: AtomicBool,
+    pub(super) holding: AtomicBool,
     ended: AtomicBool,
 }
 
@@ -133,8 +131,8 @@ impl Hub {
                 .into_iter()
                 .for_each(|id| self.abandon(peer, id, CallErrorKind::TimedOut));
             // The caller cancels these too, unless it is frozen or cut off.
-            let served = peer.inbox.lock().all();
-            for served in served {
+            let calls = peer.inbox.lock().unanswered();
+            for CallContext(served) in calls {
                 count += 1;
                 match served.deadline() {
                     deadline if deadline <= now => served.cancel(),
@@ -176,50 +174,6 @@ impl Hub {
     fn reclaim(self: &Arc<Self>, session: &Arc<Session>) {
         session.flush();
         self.read(session, Moment::now(), Handoff::rest);
-    }
-
-    /// Gives the job back, unless it must wait for earlier replies to its caller to leave.
-    #[inline]
-    pub(super) fn unless_held(&self, job: Job) -> Option<Job> {
-        if !self.is_congested(&job.responder.served().session) {
-            return Some(job);
-        }
-        let session = job.responder.served().session.clone();
-        let mut inbox = session.peer.inbox.lock();
-        // Under the lock, since whoever ends the session lets the held jobs go afterwards.
-        if session.has_ended() {
-            return Some(job);
-        }
-        inbox.held.push_back(job);
-        drop(inbox);
-        if !self.watch.holding.swap(true, SeqCst) {
-            self.watch.tower.wake();
-        }
-        None
-    }
-
-    #[inline]
-    fn is_congested(&self, session: &Session) -> bool {
-        session.link.backlog().excess() > self.settings.call_window
-    }
-
-    fn release_held(self: &Arc<Self>) {
-        if !self.watch.holding.swap(false, SeqCst) {
-            return;
-        }
-        for session in self.sessions() {
-            let most = if self.is_congested(&session) {
-                0
-            } else {
-                RELEASE
-            };
-            let mut inbox = session.peer.inbox.lock();
-            let count = inbox.held.len().min(most);
-            let released: Vec<_> = inbox.held.drain(..count).collect();
-            self.watch.holding.fetch_or(!inbox.held.is_empty(), SeqCst);
-            drop(inbox);
-            self.submit(released);
-        }
     }
 
     /// Checks on one peer, shows it that we are alive, and tidies what is kept for it.

@@ -34,8 +34,8 @@ enum Memory {
 impl Storage {
     /// Wraps host memory that something else owns, such as a mapped file, with no copy.
     ///
-    /// Writing to a tensor over it makes a copy first. `owner` is dropped with the last handle, which
-    /// may be on one of the agent's threads.
+    /// Writing to a tensor over it makes a copy first. A call copies the bytes before it returns, so
+    /// `owner` is never dropped by the agent's I/O threads.
     pub fn from_owner(owner: impl AsRef<[u8]> + Send + Sync + 'static) -> Self {
         Self::host(Buffer::from_owner(owner))
     }

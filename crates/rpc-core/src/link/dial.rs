@@ -14,9 +14,6 @@ use super::visitor::{Connection, Visitor};
 use super::{Ends, local, tcp};
 use crate::id::{Transport, WorkerId};
 
-/// The better transports that were not used, each with its reason.
-pub(crate) type Fallbacks = Vec<(Transport, String)>;
-
 #[derive(Debug)]
 pub(crate) enum DialError {
     /// The peer's own dial is the one that counts.
@@ -91,20 +88,21 @@ type Opened<'a> = (Ends, MutexGuard<'a, ()>);
 
 impl Endpoint {
     /// Opens a link to `peer`. `turn` is held from the offer on, and not while merely connecting, so
-    /// that a dial which gets nowhere does not keep the peer's own dial out.
+    /// that a dial which gets nowhere does not keep the peer's own dial out. The offer comes back as it
+    /// was accepted.
     pub(crate) async fn dial<'a>(
         self: &'a Arc<Self>,
         peer: WorkerId,
         offer: Offer,
         turn: &'a Mutex<()>,
-    ) -> Result<(Opened<'a>, Fallbacks), DialError> {
-        let dial = Dial {
+    ) -> Result<(Opened<'a>, Offer), DialError> {
+        let mut dial = Dial {
             endpoint: self,
             peer,
             offer,
             turn,
         };
-        let (mut fallbacks, mut interrupted, mut absent) = (Fallbacks::new(), false, false);
+        let (mut interrupted, mut absent) = (false, false);
         for transport in Transport::ALL
             .into_iter()
             .filter(|&it| self.settings.transports.contains(it))
@@ -121,10 +119,13 @@ impl Endpoint {
                 }
             };
             let error = match outcome {
-                Ok(Some(opened)) => return Ok((opened, fallbacks)),
+                Ok(Some(opened)) => return Ok((opened, dial.offer)),
                 Ok(None) if transport == Transport::Local => continue,
                 Ok(None) => {
-                    fallbacks.push((transport, "the two workers do not both offer it".to_owned()));
+                    let reason = "the two workers do not both offer it (TENSOR_RPC_TRANSPORTS)";
+                    dial.offer
+                        .skipped
+                        .insert(transport.to_string(), reason.to_owned());
                     continue;
                 }
                 Err(error) => error,
@@ -136,11 +137,15 @@ impl Endpoint {
                 DialError::Absent(reason)
                 | DialError::Interrupted(reason)
                 | DialError::Unusable(reason) => {
-                    fallbacks.push((transport, place + &reason));
+                    dial.offer
+                        .skipped
+                        .insert(transport.to_string(), place + &reason);
                 }
             }
         }
-        let reasons: Vec<_> = fallbacks
+        let reasons: Vec<_> = dial
+            .offer
+            .skipped
             .iter()
             .map(|(transport, reason)| format!("{transport}: {reason}"))
             .collect();
@@ -170,7 +175,7 @@ impl<'a> Dial<'a> {
         // If the door is shut the visitor is dropped, and with it the answer.
         let _ = door.send(Visitor {
             peer,
-            offer: self.offer,
+            offer: self.offer.clone(),
             connection: Connection::Local(theirs, answer),
         });
         accepted(
@@ -251,7 +256,7 @@ impl<'a> Dial<'a> {
                 self.peer,
                 Offer {
                     lane: true,
-                    ..self.offer
+                    ..self.offer.clone()
                 },
             );
             setup.dials.push(Box::pin(async move {

@@ -3,13 +3,14 @@
 //! First each proves the secret, with messages of fixed size. Only then is anything decoded: the
 //! dialler's [`Offer`], and the [`Answer`] to it.
 
+use std::collections::BTreeMap;
 use std::io;
 
 use rpc_store::{Challenge, HandshakeError, Roster, Secret};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use super::lanes::Stream;
-use crate::id::WorkerId;
+use crate::id::{Transport, WorkerId};
 
 /// It changes with the format of anything that follows.
 const BANNER: &[u8] = b"tensor-rpc link 1\r\n\r\n";
@@ -65,7 +66,7 @@ impl Credentials {
     }
 }
 
-#[derive(Clone, Copy, PartialEq, prost::Message)]
+#[derive(Clone, PartialEq, prost::Message)]
 pub(crate) struct Offer {
     /// A random number that names the link.
     #[prost(fixed64, tag = "1")]
@@ -76,6 +77,9 @@ pub(crate) struct Offer {
     /// Whether this connection is a bulk lane of `link`, and not the link itself.
     #[prost(bool, tag = "3")]
     pub(crate) lane: bool,
+    /// The better transports that the dialler tried, by name, and why each failed.
+    #[prost(btree_map = "string, string", tag = "4")]
+    pub(super) skipped: BTreeMap<String, String>,
 }
 
 impl Offer {
@@ -83,8 +87,15 @@ impl Offer {
         Self {
             link: u128::from_le_bytes(rpc_store::nonce()) as u64,
             replaces,
-            lane: false,
+            ..Self::default()
         }
+    }
+
+    pub(crate) fn fallbacks(&self) -> Vec<(Transport, String)> {
+        let skipped = |transport: Transport| {
+            Some((transport, self.skipped.get(&transport.to_string())?.clone()))
+        };
+        Transport::ALL.into_iter().filter_map(skipped).collect()
     }
 }
 

@@ -65,7 +65,7 @@ impl Link for LocalLink {
     fn send(&self, mut frame: Frame, _: Pace) -> Result<Option<Ticket>, OutOfMemory> {
         for attachment in &mut frame.attachments {
             // A part of a storage is copied, or else it would bring the rest along.
-            if !attachment.is_whole() || attachment.is_volatile() {
+            if !attachment.is_whole() || attachment.is_foreign() {
                 attachment.snapshot()?;
             }
         }

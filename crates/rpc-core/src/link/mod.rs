@@ -28,7 +28,7 @@ use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
 pub(crate) use bell::{Bell, Listener as BellListener, Tower};
-pub(crate) use dial::{DialError, Fallbacks};
+pub(crate) use dial::DialError;
 pub(crate) use endpoint::{Endpoint, Listeners};
 pub(crate) use handoff::Handoff;
 pub(crate) use handshake::{Offer, Verdict};
@@ -65,9 +65,9 @@ pub(crate) trait Link: Send + Sync {
         None
     }
 
-    /// What has been sent, and has not reached the peer.
-    fn backlog(&self) -> Backlog {
-        Backlog::default()
+    /// How many bytes have been sent, and have not reached the peer.
+    fn backlog(&self) -> usize {
+        0
     }
 
     /// A zeroed buffer that this link can send with no copy, if it has such a thing.
@@ -130,20 +130,6 @@ pub(crate) enum Pace {
 /// Names a transfer that is under way.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Ticket(pub(crate) u64);
-
-#[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Backlog {
-    bytes: usize,
-    /// How many large transfers those bytes belong to.
-    transfers: usize,
-}
-
-impl Backlog {
-    /// The bytes beyond one transfer's share, since a single transfer may be of any size.
-    pub(crate) fn excess(self) -> usize {
-        self.bytes - self.bytes.checked_div(self.transfers).unwrap_or(0)
-    }
-}
 
 /// Why a link ended.
 #[derive(Debug, thiserror::Error)]

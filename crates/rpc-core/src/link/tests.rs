@@ -214,7 +214,7 @@ fn attachments_arrive_whole_and_outlive_the_link() {
             );
             kept.extend(storages);
         }
-        assert_eq!(pair.a.link.backlog().bytes, 0);
+        assert_eq!(pair.a.link.backlog(), 0);
         [pair.a, pair.b].iter().for_each(|end| end.link.close());
         assert!(
             kept.iter()

@@ -32,11 +32,8 @@ enum Owner {
     Pool(Pages),
     #[cfg(memfd)]
     Block(super::Block),
-    /// Read-only memory of someone else's. If `volatile`, they may change it between our calls.
-    Foreign {
-        _owner: Arc<dyn Send + Sync>,
-        volatile: bool,
-    },
+    /// Read-only memory of someone else's.
+    Foreign(#[expect(dead_code, reason = "held for its drop")] Arc<dyn Send + Sync>),
 }
 
 struct Heap(NonNull<u8>, Layout);
@@ -131,10 +128,7 @@ impl Buffer {
         let bytes = NonNull::from((*owner).as_ref());
         Self {
             bytes,
-            owner: Owner::Foreign {
-                _owner: owner,
-                volatile: false,
-            },
+            owner: Owner::Foreign(owner),
         }
     }
 
@@ -145,14 +139,7 @@ impl Buffer {
         len: usize,
         owner: impl Send + Sync + 'static,
     ) -> Self {
-        Self::new(
-            start,
-            len,
-            Owner::Foreign {
-                _owner: Arc::new(owner),
-                volatile: true,
-            },
-        )
+        Self::new(start, len, Owner::Foreign(Arc::new(owner)))
     }
 
     pub(super) fn start(&self) -> NonNull<u8> {
@@ -171,11 +158,7 @@ impl Buffer {
     }
 
     pub(crate) fn is_writable(&self) -> bool {
-        !matches!(self.owner, Owner::Foreign { .. })
-    }
-
-    pub(crate) fn is_volatile(&self) -> bool {
-        matches!(self.owner, Owner::Foreign { volatile: true, .. })
+        !matches!(self.owner, Owner::Foreign(_))
     }
 
     /// # Panics

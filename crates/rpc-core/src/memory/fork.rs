@@ -37,6 +37,9 @@ pub(crate) fn watch() {
 }
 
 extern "C" fn before() {
+    // With no agent running, nothing else clears up after earlier children.
+    #[cfg(memfd)]
+    super::registry::release_retired();
     HELD.set(Some(Held {
         pool: pool::lock(),
         #[cfg(memfd)]

@@ -9,6 +9,8 @@ mod free_list;
 mod mapping;
 mod pieces;
 pub(crate) mod pool;
+#[cfg(memfd)]
+mod presence;
 mod ranges;
 #[cfg(memfd)]
 mod registry;
@@ -20,9 +22,12 @@ pub(crate) use pieces::{Piece, Pieces, cut};
 #[cfg(memfd)]
 pub(crate) use segment::{Block, Segment, Side};
 
-/// Gives back what idle pools and exited children held. Called every second or two.
+/// Gives back what idle pools exited children and dead peers held. Called every second or two.
 pub(crate) fn age(keeper: &pool::Keeper, now: crate::clock::Moment) {
     keeper.age(now);
     #[cfg(memfd)]
-    registry::release_retired();
+    {
+        registry::release_retired();
+        registry::clear_deserted();
+    }
 }

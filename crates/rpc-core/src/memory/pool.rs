@@ -105,7 +105,9 @@ pub(super) fn allocate(len: usize) -> io::Result<(NonNull<u8>, Pages)> {
         pool.trim();
     }
     let size = len.saturating_mul(2).max(REGION);
-    let mapping = Mapping::private(size, huge)?;
+    // Address space can be limited too, as by `ulimit -v`.
+    let map = |size| Mapping::private(size, huge).map(|mapping| (mapping, size));
+    let (mapping, size) = map(size).or_else(|_| map(len))?;
     let mut region = Region {
         mapping,
         list: FreeList::new(0..size),

@@ -73,14 +73,40 @@ impl Registry {
     pub(super) fn remove_unless_inherited(&mut self, address: usize) -> bool {
         self.live[&address].heirs.is_empty() && self.live.remove(&address).is_some()
     }
+}
 
-    pub(super) fn retire(&mut self, address: usize) {
-        // A block that cannot be shared again is left out, and so is never reused.
-        if let Some(entry) = self.live.remove(&address)
-            && entry.segment.drop_private_copies(entry.range.clone())
-        {
-            self.retired.push(entry);
+/// Takes a dropped block that was inherited. It is freed now if its heirs are gone, or else later.
+pub(super) fn retire(address: usize) {
+    let mut registry = lock();
+    // A block that cannot be shared again stays listed, and so is never reused.
+    let entry = &registry.live[&address];
+    if entry.segment.drop_private_copies(entry.range.clone())
+        && let Some(entry) = registry.live.remove(&address)
+    {
+        if entry.heirs.iter().all(|heir| heir.is_gone()) {
+            drop(registry);
+            entry.segment.release(entry.range);
+        } else {
+            registry.retired.push(entry);
         }
+    }
+}
+
+/// Frees what a dead peer left in the segments that are kept only for our own blocks.
+pub(crate) fn clear_deserted() {
+    let registry = lock();
+    let mut kept = BTreeMap::<_, Vec<_>>::new();
+    for entry in registry.live.values().chain(&registry.retired) {
+        if entry.segment.awaits_desertion() {
+            kept.entry(Arc::as_ptr(&entry.segment))
+                .or_default()
+                .push(entry);
+        }
+    }
+    for entries in kept.into_values() {
+        entries[0]
+            .segment
+            .clear_if_deserted(entries.iter().map(|entry| entry.range.clone()));
     }
 }
 

@@ -18,7 +18,8 @@ use rustix::fs::{self, FallocateFlags, MemfdFlags, SealFlags};
 
 use super::free_list::FreeList;
 use super::mapping::{Mapping, whole_pages};
-use super::{fork, registry};
+use super::ranges::Ranges;
+use super::{fork, presence, registry};
 use crate::clock::Moment;
 
 const FIXED_SIZE: SealFlags = SealFlags::SHRINK.union(SealFlags::GROW);
@@ -51,6 +52,10 @@ pub(crate) struct Segment {
     ledger: Mutex<Ledger>,
     /// Whether `ledger.owed` has entries, readable without the lock.
     owes: AtomicBool,
+    /// Whether the peer's presence can be seen, and so its absence too.
+    sees_peer: AtomicBool,
+    /// Set from the link's end until the peer is found to be gone.
+    awaits_desertion: AtomicBool,
 }
 
 struct Ledger {
@@ -73,6 +78,12 @@ impl Segment {
     /// Maps a segment. `head` must be whole pages.
     pub(crate) fn map(file: OwnedFd, head: usize, side: Side) -> io::Result<Arc<Self>> {
         fork::watch();
+        let file = if side == Side::Guest {
+            presence::reopen(file)
+        } else {
+            file
+        };
+        presence::announce(&file);
         let len = usize::try_from(fs::fstat(&file)?.st_size).map_err(io::Error::other)?;
         let half = len.saturating_sub(head) / 2;
         let well_formed = whole_pages(half) == Some(half) && head + 2 * half == len;
@@ -102,7 +113,17 @@ impl Segment {
             theirs,
             ledger,
             owes,
+            sees_peer: AtomicBool::new(false),
+            awaits_desertion: AtomicBool::new(false),
         }))
+    }
+
+    /// Call it once both sides have mapped the segment.
+    pub(crate) fn note_peer(&self) {
+        self.sees_peer.store(
+            presence::others_remain(&self.file) == Some(true),
+            Ordering::Relaxed,
+        );
     }
 
     pub(crate) fn file(&self) -> BorrowedFd<'_> {
@@ -135,7 +156,9 @@ impl Segment {
             true => self.ledger.lock().reclaim(&range),
             false => self.theirs.start <= range.start && range.end <= self.theirs.end,
         };
-        if !valid || !registry::lock().insert(self, range.clone()) {
+        // After the link's end, what was in transit may have been cleared away.
+        let mut registry = registry::lock();
+        if !valid || self.ledger.lock().closed || !registry.insert(self, range.clone()) {
             return None;
         }
         let mut block = Block::new(self, range);
@@ -170,6 +193,8 @@ impl Segment {
     pub(crate) fn close(&self) {
         let mut ledger = self.ledger.lock();
         ledger.closed = true;
+        self.awaits_desertion
+            .store(self.sees_peer.load(Ordering::Relaxed), Ordering::Relaxed);
         ledger.list.trim(0, |range| self.punch(range));
         ledger.owed.drain(..).for_each(|range| self.punch(range));
     }
@@ -188,6 +213,24 @@ impl Segment {
         let hole = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
         // If this fails the pages stay, which wastes memory and harms nothing.
         let _ = fs::fallocate(&self.file, hole, range.start as u64, range.len() as u64);
+    }
+
+    pub(super) fn awaits_desertion(&self) -> bool {
+        self.awaits_desertion.load(Ordering::Relaxed)
+    }
+
+    /// Frees every block but `kept`, if no process of the peer's is left to read them.
+    pub(super) fn clear_if_deserted(&self, kept: impl Iterator<Item = Range<usize>>) {
+        if presence::others_remain(&self.file) == Some(false) {
+            self.awaits_desertion.store(false, Ordering::Relaxed);
+            let mut unused = Ranges::default();
+            unused.insert(self.head..self.ours.end.max(self.theirs.end));
+            kept.for_each(|range| _ = unused.remove(range));
+            while let Some(range) = unused.last() {
+                unused.remove(range.clone());
+                self.punch(range);
+            }
+        }
     }
 
     pub(super) fn address(&self, range: &Range<usize>) -> usize {
@@ -300,7 +343,7 @@ impl Block {
 impl Drop for Block {
     fn drop(&mut self) {
         if !self.unregister() {
-            registry::lock().retire(self.segment.address(&self.range));
+            registry::retire(self.segment.address(&self.range));
         } else if !self.range.is_empty() {
             self.segment.release(self.range.clone());
         }
@@ -310,6 +353,7 @@ impl Drop for Block {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::memory::Buffer;
 
     const PAGE: usize = 1 << 16;
 
@@ -352,6 +396,28 @@ mod tests {
         assert!(!a.take_back(start, PAGE));
         assert!(a.take_back(start, 2 * PAGE));
         assert!(!a.take_back(start, 2 * PAGE));
+    }
+
+    #[test]
+    fn one_kept_block_does_not_pin_what_a_dead_peer_left() {
+        let (a, b) = pair();
+        a.note_peer();
+        let filled = |len| {
+            let mut buffer = Buffer::from_block(b.allocate(len).unwrap(), len);
+            buffer.as_mut_slice().fill(7);
+            buffer.into_block().unwrap().hand_over()
+        };
+        let kept = Buffer::from_block(a.adopt(filled(PAGE), PAGE).unwrap(), PAGE);
+        filled(3 * PAGE);
+        a.close();
+        let resident = || {
+            registry::clear_deserted();
+            fs::fstat(&a.file).unwrap().st_blocks as usize * 512
+        };
+        assert_eq!(resident(), 4 * PAGE);
+        drop(b);
+        assert_eq!(resident(), PAGE);
+        assert_eq!(kept.as_slice(), [7; PAGE]);
     }
 
     #[test]

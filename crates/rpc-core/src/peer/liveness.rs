@@ -27,6 +27,15 @@ impl Standing {
         }
     }
 
+    /// For the report of a peer that the group lost.
+    pub(crate) fn cause_of_loss(&self) -> String {
+        match self {
+            Self::Left => "it stopped without waiting in shutdown()".to_owned(),
+            Self::Dead(reason) => reason.clone(),
+            Self::Present | Self::Finished => "another worker found it gone".to_owned(),
+        }
+    }
+
     /// Whether graceful shutdown must report it.
     pub(crate) fn is_lost(&self) -> bool {
         matches!(self, Self::Left | Self::Dead(_))

@@ -126,6 +126,11 @@ impl<F, W, T: Copy> Outbox<F, W, T> {
         self.calls.len()
     }
 
+    /// The bytes of the calls that have left and are not answered.
+    pub(crate) fn in_flight(&self) -> usize {
+        self.balances.iter().map(|balance| balance.in_flight).sum()
+    }
+
     /// How many calls there have been.
     pub(crate) fn total(&self) -> u64 {
         self.last_id

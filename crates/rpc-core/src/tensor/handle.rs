@@ -1,7 +1,7 @@
 //! A tensor's pointer to its view. The last one to a tiny tensor leaves it for the thread to use again.
 //!
 //! In a stream of small calls, tensors are made and dropped in batches that overflow the allocator's
-//! own per-thread cache. Allocating them would be a sixth of each call's cost.
+//! own per-thread cache. Allocating them would be a seventh of each call's cost.
 
 use std::cell::RefCell;
 use std::ops::Deref;

@@ -57,9 +57,12 @@ impl Attachment {
         self.len() == self.storage.len()
     }
 
-    /// Whether the bytes may change once the call has been made.
-    pub(crate) fn is_volatile(&self) -> bool {
-        self.storage.buffer().is_some_and(Buffer::is_volatile)
+    /// Foreign bytes must be copied before the call returns: they may change afterwards, and dropping
+    /// their owner runs user code, which the agent's threads and locks are no place for.
+    pub(crate) fn is_foreign(&self) -> bool {
+        self.storage
+            .buffer()
+            .is_some_and(|buffer| !buffer.is_writable())
     }
 
     /// Replaces the bytes by a private copy of them.

@@ -23,7 +23,7 @@ pub(crate) const MAX_FRAME: usize = HEADER + MAX_NAME + MAX_METADATA + MAX_INLIN
 const HEADER: usize = size_of::<Header>();
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, NoUninit, CheckedBitPattern)]
-#[repr(u16)]
+#[repr(u8)]
 pub(crate) enum Kind {
     /// The body is the arguments.
     Request,
@@ -33,7 +33,7 @@ pub(crate) enum Kind {
     Failure,
     /// The caller no longer waits.
     Cancel,
-    /// The caller lets the call run to its end, whatever happens to the caller.
+    /// The caller gives up the result, and lets the call run to its end.
     Detach,
     /// A sign of life.
     Heartbeat,
@@ -49,6 +49,8 @@ pub(crate) enum Kind {
 #[repr(C)]
 pub(crate) struct Header {
     pub(crate) kind: Kind,
+    /// Whether the call is to run on even if its link ends.
+    pub(crate) detached: bool,
     /// How many calls this one is nested in.
     pub(crate) depth: u16,
     name_len: u16,
@@ -64,6 +66,7 @@ impl Header {
     pub(crate) fn new(kind: Kind, call: u64) -> Self {
         Self {
             kind,
+            detached: false,
             depth: 0,
             name_len: 0,
             metadata_len: 0,
@@ -198,11 +201,11 @@ impl Frame {
         self.attachments.iter().map(Attachment::len).sum()
     }
 
-    /// Copies the attachments that could change before a link has read them.
-    pub(crate) fn snapshot_volatile(&mut self) -> Result<(), OutOfMemory> {
+    /// Copies the foreign attachments, for a frame that is kept beyond its call.
+    pub(crate) fn snapshot_foreign(&mut self) -> Result<(), OutOfMemory> {
         self.attachments
             .iter_mut()
-            .filter(|bytes| bytes.is_volatile())
+            .filter(|bytes| bytes.is_foreign())
             .try_for_each(Attachment::snapshot)
     }
 }

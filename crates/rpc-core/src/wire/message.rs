@@ -5,6 +5,7 @@
 use std::cell::RefCell;
 use std::thread::LocalKey;
 
+use rmp::Marker;
 use serde::de::{DeserializeOwned, Error as _};
 use serde::ser::Error as _;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
@@ -50,6 +51,15 @@ impl Recycle for Contents {
 }
 
 impl Message {
+    /// Whether the value is a tuple or `()`, as a function's arguments are.
+    pub(crate) fn is_tuple(&self) -> bool {
+        let marker = self.0.payload.first().map(|&byte| Marker::from_u8(byte));
+        matches!(
+            marker,
+            Some(Marker::Null | Marker::FixArray(_) | Marker::Array16)
+        )
+    }
+
     #[inline]
     pub(crate) fn encode<T: Serialize + ?Sized>(value: &T) -> Result<Self, Failure> {
         let mut message = Self::default();
@@ -99,8 +109,19 @@ fn describe<T>(error: &rmp_serde::decode::Error) -> String {
     let expected = std::any::type_name::<T>();
     match error {
         LengthMismatch(_) => format!("expected {expected}, but found more values"),
-        TypeMismatch(found) => format!("expected {expected}, but found a MessagePack {found:?}"),
+        TypeMismatch(found) => format!("expected {expected}, but found {}", in_words(*found)),
         _ => format!("expected {expected}: {error}"),
+    }
+}
+
+fn in_words(marker: Marker) -> &'static str {
+    match marker {
+        Marker::FixStr(_) | Marker::Str8 | Marker::Str16 | Marker::Str32 => "a string",
+        Marker::FixArray(_) | Marker::Array16 | Marker::Array32 => "a sequence",
+        Marker::FixMap(_) | Marker::Map16 | Marker::Map32 => "a map or struct",
+        Marker::Bin8 | Marker::Bin16 | Marker::Bin32 => "bytes",
+        Marker::FixExt4 => "a tensor",
+        _ => "a value of another type",
     }
 }
 

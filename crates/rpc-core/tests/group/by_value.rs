@@ -183,3 +183,18 @@ fn a_call_that_ends_in_mid_send_never_runs() {
         }
     });
 }
+
+#[test]
+fn the_owner_of_foreign_memory_is_let_go_before_the_call_returns() {
+    rpc_testkit::scenario(async {
+        for transport in Transport::ALL {
+            let group = pair(transport).await;
+            let owner: std::sync::Arc<[u8]> = vec![7; 32 * MIB].into();
+            let storage = Storage::from_owner(owner.clone());
+            let x = Tensor::from_storage(storage, DType::U8, &[owner.len()], &[1], 0).unwrap();
+            let reply = group.call("server", crate::functions::echo(x));
+            assert_eq!(std::sync::Arc::strong_count(&owner), 1);
+            assert!(reply.await.unwrap().as_bytes().unwrap() == &owner[..]);
+        }
+    });
+}

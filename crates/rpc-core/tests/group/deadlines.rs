@@ -17,6 +17,8 @@ on_every_link!(
     dropping_the_reply_cancels_the_handler_and_its_nested_calls,
     a_detached_call_outlives_its_deadline,
     a_blocking_handler_can_see_that_it_was_cancelled,
+    a_call_built_detached_has_no_deadline_and_survives_its_reply,
+    a_reply_arrives_under_an_executor_that_blocks_a_tokio_worker,
 );
 between_processes!(
     a_call_expires_even_if_its_peer_is_frozen,
@@ -143,4 +145,51 @@ async fn a_call_that_expires_in_the_handler_queue_never_runs(transport: Transpor
     first.open();
     busy.await.unwrap();
     assert_eq!(settled(|| late.arrivals()).await, 0);
+}
+
+#[function]
+async fn has_deadline(cx: CallContext) -> bool {
+    cx.deadline().is_some()
+}
+
+#[function]
+async fn clean_up_after_the_deadline(cx: CallContext, gate: String) {
+    until_blocking("the deadline", || cx.deadline() < Some(Instant::now()));
+    let late = fails_at_once(cx.call(cx.info(), add(1, 2)));
+    assert!(late.kind() == &CallErrorKind::TimedOut && !late.may_have_run());
+    drop(cx.call(cx.info(), wait_at(gate).detached()));
+}
+
+fn fails_at_once(reply: rpc_core::Reply<u64>) -> rpc_core::CallError {
+    futures::FutureExt::now_or_never(reply)
+        .unwrap()
+        .unwrap_err()
+}
+
+async fn a_call_built_detached_has_no_deadline_and_survives_its_reply(transport: Transport) {
+    let group = pair(transport).await;
+    assert_eq!(
+        group.call("server", has_deadline().detached()).await,
+        Ok(false)
+    );
+    let gate = Gate("cleanup");
+    let call = clean_up_after_the_deadline(gate.name()).timeout(seconds(1));
+    // It ends at its deadline, so either outcome can come first.
+    let _ = group.call("server", call).await;
+    gate.reached(1).await;
+    gate.open();
+    gate.passed().await;
+}
+
+async fn a_reply_arrives_under_an_executor_that_blocks_a_tokio_worker(transport: Transport) {
+    let group = pair(transport).await;
+    let agent = rpc_core::Agent::clone(&group);
+    // Enough calls that some of them yield.
+    let calls = move || {
+        (0..3000).all(|n| futures::executor::block_on(agent.call("server", add(n, 1))) == Ok(n + 1))
+    };
+    let runtime = tokio::runtime::Runtime::new().unwrap();
+    let task = runtime.spawn(async move { calls() });
+    std::mem::forget(runtime);
+    assert!(within(seconds(30), "the calls", task).await.unwrap());
 }

@@ -3,7 +3,9 @@
 use std::time::Duration;
 
 use rpc_core::{CallErrorKind, Transport, function};
-use rpc_testkit::{MIB, Usage, between_processes, event, fails, fork, pair, pattern, within};
+use rpc_testkit::{
+    MIB, Usage, between_processes, event, fails, fork, pair, pattern, scenario, within,
+};
 
 use crate::functions::{Gate, add, assert_answers, echo, exchange};
 
@@ -48,6 +50,20 @@ async fn received_tensors_stay_private_in_both_directions(transport: Transport) 
     let back = group.call("server", echo(ours)).await.unwrap();
     assert!(back.as_bytes().unwrap() == vec![0; MIB]);
     group.finish().await;
+}
+
+#[test]
+fn forks_leave_no_descriptors_behind_once_the_agent_is_gone() {
+    scenario(async {
+        let group = pair(Transport::SharedMemory).await;
+        let kept = exchange(&group, "server", MIB, 0).await;
+        group.finish().await;
+        let before = Usage::own().descriptors();
+        for _ in 0..30 {
+            fork(|| assert!(pattern::matches(&kept, MIB, 1))).join();
+        }
+        assert!(Usage::own().descriptors() <= before + 2);
+    });
 }
 
 async fn the_child_holds_none_of_our_sockets_and_cannot_call(transport: Transport) {

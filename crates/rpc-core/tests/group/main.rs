@@ -12,6 +12,7 @@ mod footprint;
 mod fork;
 mod functions;
 mod keeping;
+mod limited;
 mod links;
 mod liveness;
 mod nesting;

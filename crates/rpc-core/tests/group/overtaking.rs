@@ -5,7 +5,8 @@ use rpc_core::{Transport, function};
 use rpc_testkit::{Direction, MIB, on_every_link, pair, pattern, scenario, until};
 
 use crate::functions::{
-    Gate, assert_answers, block_at, exchange, produce, proxied_pair, successor, text_len, wait_at,
+    Gate, assert_answers, block_at, bounce, exchange, produce, proxied_pair, successor, text_len,
+    wait_at,
 };
 
 on_every_link!(a_small_call_overtakes_busy_handlers);
@@ -22,7 +23,8 @@ async fn a_small_call_overtakes_busy_handlers(transport: Transport) {
     let group = pair(transport).await;
     let gate = Gate("gate");
     let mut busy = Vec::new();
-    for call in [wait_at, block_at, hog_at] {
+    // More of each than the runtime has threads.
+    for call in [wait_at, block_at, hog_at].repeat(6) {
         busy.push(gate.hold_call(&group, "server", call(gate.name())).await);
         assert_answers(&group, "server").await;
         exchange(&group, "server", 8, 0).await;
@@ -66,5 +68,21 @@ fn a_small_call_overtakes_a_large_payload_that_is_not_a_tensor() {
         assert!(sent() < LARGE * 3 / 4, "it waited for {} bytes", sent());
         group.proxy.heal();
         assert_eq!(large.await.unwrap(), LARGE);
+    });
+}
+
+#[test]
+fn a_workers_own_large_calls_do_not_hold_back_its_peers() {
+    scenario(async {
+        let group = proxied_pair()
+            .driver(|driver| driver.call_window(MIB))
+            .linked()
+            .await;
+        group.proxy.hold_after(MIB);
+        let large = |len| group.call("server", successor(pattern::tensor(len, 0), len, 0));
+        let _held = [large(LARGE), large(7 * MIB)];
+        until("the transfers to be held", || group.proxy.held() > 0).await;
+        let there_and_back = bounce("driver".to_owned(), 1, pattern::tensor(8, 0));
+        assert_eq!(group.call("server", there_and_back).await, Ok(1));
     });
 }

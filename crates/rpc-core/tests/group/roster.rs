@@ -12,7 +12,12 @@ use crate::functions::assert_answers;
 #[test]
 fn a_clash_of_name_id_or_size_fails_every_worker_and_names_both_claimants() {
     type Claim = (&'static str, u32, u32);
-    let cases: [(&[Claim], &str, &[&str]); 3] = [
+    let cases: [(&[Claim], &str, &[&str]); 4] = [
+        (
+            &[("host", 0, 2), ("rival", 0, 2)],
+            "IdClash",
+            &["host", "rival"],
+        ),
         (
             &[("host", 0, 3), ("twin", 1, 3), ("twin", 2, 3)],
             "NameClash",

@@ -108,7 +108,7 @@ fn shutdown_waits_for_a_call_in_transit() {
 /// Shuts the driver down, and checks that it and "survivor", which has begun, report just "victim".
 async fn assert_victim_is_reported(group: &Group) {
     let outcome = within(PROMPTLY, "the shutdown", group.shutdown()).await;
-    let Err(ShutdownError::Lost { workers }) = outcome else {
+    let Err(ShutdownError::Lost { workers, .. }) = outcome else {
         panic!("no loss was reported: {outcome:?}");
     };
     assert_eq!(

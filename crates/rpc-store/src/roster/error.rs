@@ -138,7 +138,7 @@ pub enum RosterError {
     /// The group did not fill in time.
     #[error(
         "the group did not form within {timeout:?}: {attendance}. Check that every worker \
-         started and uses this store, or raise the join timeout"
+         started, uses this store and has the same secret, or raise the join timeout"
     )]
     TimedOut {
         timeout: Duration,

@@ -19,9 +19,9 @@ use tokio::task::JoinSet;
 
 use self::incoming::Incoming;
 use self::outgoing::Outgoing;
+use super::Attachments;
 use super::record::Record;
 use super::socket::Socket;
-use super::{Attachments, Backlog};
 use crate::wire::{Attachment, Malformed};
 
 pub(crate) trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
@@ -94,7 +94,7 @@ impl Lanes {
     }
 
     #[inline]
-    pub(super) fn backlog(&self) -> Backlog {
+    pub(super) fn backlog(&self) -> usize {
         self.outgoing.backlog()
     }
 

@@ -12,7 +12,6 @@ use tokio::io::{AsyncWrite, AsyncWriteExt};
 use tokio::sync::Notify;
 
 use super::PieceHead;
-use crate::link::Backlog;
 use crate::memory;
 use crate::wire::Attachment;
 
@@ -24,7 +23,6 @@ pub(super) struct Outgoing {
     queues: Mutex<Queues>,
     work: Notify,
     bytes: AtomicUsize,
-    transfers: AtomicUsize,
 }
 
 #[derive(Default)]
@@ -47,7 +45,6 @@ impl Outgoing {
         let bytes: usize = attachments.iter().map(Attachment::len).sum();
         let pieces = memory::cut(attachments.iter().map(Attachment::len)).collect();
         self.bytes.fetch_add(bytes, Relaxed);
-        self.transfers.fetch_add(1, Relaxed);
         let transfer = Transfer {
             number,
             attachments,
@@ -71,7 +68,6 @@ impl Outgoing {
             .iter()
             .map(|(_, range)| range.len());
         self.bytes.fetch_sub(unsent.sum(), Relaxed);
-        self.transfers.fetch_sub(1, Relaxed);
         true
     }
 
@@ -81,11 +77,8 @@ impl Outgoing {
     }
 
     #[inline]
-    pub(super) fn backlog(&self) -> Backlog {
-        Backlog {
-            bytes: self.bytes.load(Relaxed),
-            transfers: self.transfers.load(Relaxed),
-        }
+    pub(super) fn backlog(&self) -> usize {
+        self.bytes.load(Relaxed)
     }
 
     fn next_piece(&self) -> Option<(PieceHead, Attachment, Range<usize>)> {
@@ -99,7 +92,6 @@ impl Outgoing {
         self.bytes.fetch_sub(range.len(), Relaxed);
         if transfer.taken == transfer.pieces.len() {
             by_size[*turn].pop_front();
-            self.transfers.fetch_sub(1, Relaxed);
         }
         Some((head, attachment, range))
     }

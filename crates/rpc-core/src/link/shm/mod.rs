@@ -26,11 +26,20 @@ use crate::memory::{Segment, Side};
 
 /// Makes a segment with `half` bytes for each side's blocks.
 pub(super) fn create_segment(half: usize) -> io::Result<Arc<Segment>> {
-    Segment::create(ring::HEAD, half)
+    Segment::create(ring::HEAD, half).map_err(name_the_setting)
 }
 
 pub(super) fn map_segment(file: OwnedFd) -> io::Result<Arc<Segment>> {
-    Segment::map(file, ring::HEAD, Side::Guest)
+    Segment::map(file, ring::HEAD, Side::Guest).map_err(name_the_setting)
+}
+
+fn name_the_setting(error: io::Error) -> io::Error {
+    match error.kind() {
+        io::ErrorKind::OutOfMemory => io::Error::other(format!(
+            "cannot map the shared segment: {error}; lower TENSOR_RPC_SHARED_MEMORY_SIZE or raise `ulimit -v`"
+        )),
+        _ => error,
+    }
 }
 
 pub(super) fn open(
@@ -40,6 +49,7 @@ pub(super) fn open(
     setup: Setup,
 ) -> io::Result<Ends> {
     let socket = Socket::new(stream.try_map(|stream| Ok(stream.into_std()?.into()))?);
+    segment.note_peer();
     let (producer, consumer) = ring::open(&segment, side);
     let link = ShmLink::new(segment, producer, Arc::new(socket), setup);
     Ok(Ends {

@@ -114,8 +114,7 @@ impl Reader for ShmReader {
             let bytes = handle(&self.link, Record::parse(bytes)?, sink)?;
             if bytes > 0 {
                 let adopted = &self.consumer.ring.control().adopted;
-                adopted[0].fetch_add(bytes, Relaxed);
-                adopted[1].fetch_add(1, Relaxed);
+                adopted.fetch_add(bytes, Relaxed);
             }
         }
         if self.consumer.report() {

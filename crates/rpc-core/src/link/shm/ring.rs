@@ -48,8 +48,8 @@ pub(super) struct Control {
     pub(super) asleep: CachePadded<AtomicU32>,
     /// Raised by the producer when the ring is full, claimed by the consumer.
     wants_room: CachePadded<AtomicU32>,
-    /// How many bytes in blocks, and how many records with blocks, the consumer has taken over.
-    pub(super) adopted: CachePadded<[AtomicUsize; 2]>,
+    /// How many bytes in blocks the consumer has taken over.
+    pub(super) adopted: CachePadded<AtomicUsize>,
 }
 
 #[derive(Clone)]

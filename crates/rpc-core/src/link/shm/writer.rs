@@ -18,7 +18,7 @@ use crate::link::lanes::{Lanes, Setup};
 use crate::link::record::{Kind, Record, Span, span};
 use crate::link::sleep::SleepFlag;
 use crate::link::socket::Socket;
-use crate::link::{Backlog, Lane, Link, Pace, Ticket};
+use crate::link::{Lane, Link, Pace, Ticket};
 use crate::memory::{Buffer, OutOfMemory, Segment};
 use crate::wire::{Attachment, Frame, MAX_ATTACHMENTS};
 
@@ -38,7 +38,7 @@ pub(super) struct ShmLink {
     /// The bytes in `outgoing.overflow`.
     overflowed: AtomicUsize,
     /// The counterpart of the ring's `adopted`: what has been put into blocks for the peer.
-    offered: [AtomicUsize; 2],
+    offered: AtomicUsize,
     this: Weak<Self>,
 }
 
@@ -137,14 +137,9 @@ impl ShmLink {
         }
     }
 
-    fn offer(&self, bytes: usize) {
-        self.offered[0].fetch_add(bytes, Relaxed);
-        self.offered[1].fetch_add(1, Relaxed);
-    }
-
     /// Sends attachments that found no room in the segment.
     fn send_by_lanes(&self, mut frame: Frame) -> Result<Option<Ticket>, OutOfMemory> {
-        frame.snapshot_volatile()?;
+        frame.snapshot_foreign()?;
         let spans: Vec<_> = frame
             .attachments
             .iter()
@@ -185,8 +180,7 @@ impl ShmLink {
                         );
                     }
                     (wanted, _) => {
-                        this.offered[0].fetch_sub(bytes, Relaxed);
-                        this.offered[1].fetch_sub(1, Relaxed);
+                        this.offered.fetch_sub(bytes, Relaxed);
                         if wanted {
                             this.post(outgoing, Record::new(Kind::Withdrawn, transfer, &[], &[]));
                         }
@@ -220,19 +214,19 @@ impl Link for ShmLink {
     fn send(&self, mut frame: Frame, mut pace: Pace) -> Result<Option<Ticket>, OutOfMemory> {
         let mut spans = Vec::new();
         if !frame.attachments.is_empty() {
-            let (bytes, volatile) = (
+            let (bytes, foreign) = (
                 frame.attached(),
-                frame.attachments.iter().any(Attachment::is_volatile),
+                frame.attachments.iter().any(Attachment::is_foreign),
             );
             let Some(fill) = Fill::plan(&self.segment, &mut frame.attachments) else {
                 return self.send_by_lanes(frame);
             };
-            if fill.len() > fill::AT_ONCE && !volatile {
-                self.offer(bytes);
+            if fill.len() > fill::AT_ONCE && !foreign {
+                self.offered.fetch_add(bytes, Relaxed);
                 return Ok(Some(self.send_while_filling(&frame.bytes, fill, bytes)));
             }
             spans = hand_over(fill.at_once().ok_or(OutOfMemory(bytes))?);
-            self.offer(bytes);
+            self.offered.fetch_add(bytes, Relaxed);
             // The next call may be slow to copy too.
             pace = Pace::Crowded;
         }
@@ -272,18 +266,11 @@ impl Link for ShmLink {
         );
     }
 
-    fn backlog(&self) -> Backlog {
-        let adopted = &self.ring.control().adopted;
-        let waiting = |at: usize| {
-            self.offered[at]
-                .load(Relaxed)
-                .saturating_sub(adopted[at].load(Relaxed))
-        };
-        let lanes = self.lanes.backlog();
-        Backlog {
-            bytes: lanes.bytes + waiting(0) + self.overflowed.load(Relaxed),
-            transfers: lanes.transfers + waiting(1),
-        }
+    fn backlog(&self) -> usize {
+        let adopted = self.ring.control().adopted.load(Relaxed);
+        self.lanes.backlog()
+            + self.offered.load(Relaxed).saturating_sub(adopted)
+            + self.overflowed.load(Relaxed)
     }
 
     fn allocate(&self, len: usize) -> Option<Buffer> {

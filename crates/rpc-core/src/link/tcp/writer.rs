@@ -14,7 +14,7 @@ use crate::id::Transport;
 use crate::link::lanes::{Lanes, Setup};
 use crate::link::record::{Kind, Record, span};
 use crate::link::socket::Socket;
-use crate::link::{Backlog, Lane, Link, Pace, Ticket};
+use crate::link::{Lane, Link, Pace, Ticket};
 use crate::memory::OutOfMemory;
 use crate::wire::{Attachment, Frame};
 
@@ -196,7 +196,7 @@ impl Link for TcpLink {
             return Ok(None);
         }
 
-        frame.snapshot_volatile()?;
+        frame.snapshot_foreign()?;
         let spans: Vec<_> = frame
             .attachments
             .iter()
@@ -260,12 +260,8 @@ impl Link for TcpLink {
         Some(self.socket.as_fd())
     }
 
-    fn backlog(&self) -> Backlog {
-        let lanes = self.lanes.backlog();
-        Backlog {
-            bytes: lanes.bytes + self.unsent.load(Relaxed),
-            ..lanes
-        }
+    fn backlog(&self) -> usize {
+        self.lanes.backlog() + self.unsent.load(Relaxed)
     }
 
     fn add_lane(&self, lane: Lane) {
