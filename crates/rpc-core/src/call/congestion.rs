@@ -12,7 +12,7 @@ const RELEASE: usize = 256;
 
 impl Hub {
     /// Gives the job back, unless it must wait for earlier replies to its caller to leave.
-    #[inline]
+    #[inline(always)]
     pub(super) fn unless_held(&self, job: Job) -> Option<Job> {
         if !self.is_congested(&job.responder.served().session) {
             return Some(job);

@@ -203,7 +203,7 @@ impl Hub {
     }
 
     /// `left` is the seat of the thread's last job. `tired` says that it has scouted in vain.
-    #[inline]
+    #[inline(always)]
     pub(super) fn next_order(
         self: &Arc<Self>,
         me: &Thread,

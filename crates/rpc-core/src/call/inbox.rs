@@ -10,11 +10,16 @@ use super::context::{CallContext, Request, Served};
 use super::serve::Job;
 use super::session::Session;
 
+/// A few batches of frames.
+const MOST_SPARES: usize = 512;
+
 /// It outlasts links, as detached and plain handlers do.
 #[derive(Default)]
 pub(super) struct Inbox {
     /// By number, which is nearly the order in which they come and go.
     calls: VecDeque<CallContext>,
+    /// Answered calls of a link that is still open, kept for their allocations.
+    spares: Vec<CallContext>,
     /// How many were left when all answered ones were last cleared out.
     survivors: usize,
     /// Those of the calls that wait for earlier replies to leave.
@@ -28,7 +33,7 @@ fn is_answered(call: &mut CallContext) -> bool {
 
 impl Inbox {
     /// `None` if there is a call of that number already.
-    #[inline]
+    #[inline(always)]
     pub(super) fn insert(
         &mut self,
         session: &Arc<Session>,
@@ -38,7 +43,10 @@ impl Inbox {
             self.sweep();
         }
         let id = request.id;
-        let mut spare = self.calls.pop_front_if(is_answered);
+        let mut spare = self
+            .calls
+            .pop_front_if(is_answered)
+            .or_else(|| self.spares.pop());
         match spare
             .as_mut()
             .and_then(|spare| triomphe::Arc::get_mut(&mut spare.0))
@@ -74,14 +82,22 @@ impl Inbox {
     /// Whether every call is answered. It clears out only the ends, which takes no search.
     #[inline]
     pub(super) fn is_done(&mut self) -> bool {
-        while self.calls.pop_back_if(is_answered).is_some() {}
-        while self.calls.pop_front_if(is_answered).is_some() {}
+        while let Some(call) = self
+            .calls
+            .pop_back_if(is_answered)
+            .or_else(|| self.calls.pop_front_if(is_answered))
+        {
+            if self.spares.len() < MOST_SPARES && !call.0.session.has_ended() {
+                self.spares.push(call);
+            }
+        }
         self.calls.is_empty()
     }
 
     /// The unanswered calls, copied out so that they can be cancelled without the lock.
     pub(super) fn unanswered(&mut self) -> Vec<CallContext> {
         self.sweep();
+        self.spares.clear();
         self.calls.iter().cloned().collect()
     }
 
@@ -96,6 +112,7 @@ impl Inbox {
             self.calls.shrink_to(64);
             self.held.shrink_to_fit();
         }
+        self.spares = Vec::new();
     }
 
     fn sweep(&mut self) {

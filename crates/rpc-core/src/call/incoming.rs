@@ -100,7 +100,7 @@ impl<'a> Intake<'a> {
     }
 
     /// Records a request, unless its link or the agent has ended.
-    #[inline]
+    #[inline(always)]
     fn admit(&mut self, request: &mut Parsed<'_>) -> Result<Option<Responder>, Malformed> {
         let session = self.session;
         let inbox = self.inbox.get_or_insert_with(|| session.peer.inbox.lock());

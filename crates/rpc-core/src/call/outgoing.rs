@@ -142,7 +142,7 @@ impl Hub {
     }
 
     /// Sends a call that has `others` in flight beside it.
-    #[inline]
+    #[inline(always)]
     fn depart_in_stream(
         self: &Arc<Self>,
         mut state: MutexGuard<'_, PeerState>,
@@ -231,7 +231,7 @@ impl Hub {
     }
 
     /// Ends a call with the peer's answer.
-    #[inline]
+    #[inline(always)]
     pub(super) fn answer(&self, peer: &Peer, id: u64, mut outcome: Outcome) {
         let mut state = peer.state.lock();
         let Some((waiter, account, deadline)) = state.outbox.answer(id) else {

@@ -51,7 +51,8 @@ pub(super) struct Pending {
 
 enum Phase {
     New,
-    Spinning(Spin),
+    /// Boxed, since few replies get here and all are moved about.
+    Spinning(Box<Spin>),
     Asleep,
 }
 
@@ -124,7 +125,7 @@ impl Pending {
             // One waiter that slept would put the link to sleep under all the others.
             Phase::New if in_flight >= STREAM && flowing() => Spin::new(start, spin::IN_STREAM),
             Phase::New => peer.patience.spin(start),
-            Phase::Spinning(spin) => spin,
+            Phase::Spinning(spin) => *spin,
             Phase::Asleep => return,
         };
         let (mut now, lent_before) = (start, spin.lent());
@@ -145,7 +146,7 @@ impl Pending {
             now = later;
             if slice.is_some_and(|slice| seen == Seen::Frames || spent(&spin, now) > slice) {
                 hub.leave(&session);
-                self.phase = Phase::Spinning(spin);
+                self.phase = Phase::Spinning(Box::new(spin));
                 return;
             }
         }

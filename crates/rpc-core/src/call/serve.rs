@@ -29,7 +29,7 @@ impl Job {
     }
 
     /// Runs a plain handler to its end, or makes an async one's future. See [`Responder::send`].
-    #[inline]
+    #[inline(always)]
     pub(super) fn start(self, batched: bool) -> Option<Running> {
         let Self {
             mut responder,
@@ -158,7 +158,7 @@ pub(super) struct Running {
 
 impl Running {
     /// Polls the handler, and sends its answer if it ends.
-    #[inline]
+    #[inline(always)]
     pub(super) fn advance(&mut self, cx: &mut Context<'_>, batched: bool) -> Poll<()> {
         let Self { future, responder } = self;
         let (cancelled, started) = (responder.served().is_cancelled(), responder.started);

@@ -164,7 +164,7 @@ impl Shift {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn start(&self, job: Job, batched: bool, now: Moment) -> Option<Running> {
         let served = job.responder.served();
         if served.is_cancelled() || served.deadline() <= now {
@@ -175,7 +175,7 @@ impl Shift {
 
     /// Polls an async handler here for as long as it only yields, as it does while it spins for a
     /// nested call. Once it really waits, it moves to the runtime.
-    #[inline]
+    #[inline(always)]
     fn drive(&self, mut running: Running, batched: bool, start: Moment) {
         let mut cx = Context::from_waker(&self.waker);
         while running.advance(&mut cx, batched).is_pending() {

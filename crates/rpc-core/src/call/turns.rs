@@ -6,7 +6,9 @@
 //! now and then, and so finds out when it has company.
 
 use std::cell::Cell;
+use std::num::NonZeroUsize;
 use std::pin::pin;
+use std::ptr::NonNull;
 use std::task::Context;
 use std::time::Duration;
 
@@ -30,11 +32,11 @@ thread_local! {
 
 /// On which thread, and after how many polls there, a waiter yielded.
 #[derive(Clone, Copy)]
-pub(super) struct Yielded(usize, u32);
+pub(super) struct Yielded(NonZeroUsize, u32);
 
 impl Turns {
     fn mark(&self) -> Yielded {
-        Yielded(std::ptr::from_ref(self).addr(), self.polls.get())
+        Yielded(NonNull::from(self).addr(), self.polls.get())
     }
 }
 

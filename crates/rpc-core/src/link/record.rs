@@ -64,7 +64,7 @@ impl<'a> Record<'a> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn parse(mut bytes: &'a [u8]) -> Result<Self, Malformed> {
         let head: Head =
             bytemuck::checked::try_pod_read_unaligned(take(&mut bytes, size_of::<Head>())?)

@@ -148,7 +148,7 @@ impl<F, W, T: Copy> Outbox<F, W, T> {
     }
 
     /// Gives the call back if its queue is full, unless the caller is `patient`.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn submit(
         &mut self,
         call: NewCall<F, W>,
@@ -241,7 +241,7 @@ impl<F, W, T: Copy> Outbox<F, W, T> {
     }
 
     /// Ends a call that has left, and returns its credit. Yields its waiter, account and deadline.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn answer(&mut self, id: u64) -> Option<(Option<W>, Account, Moment)> {
         let std::collections::hash_map::Entry::Occupied(found) = self.calls.entry(id) else {
             return None;

@@ -104,7 +104,10 @@ struct Place {
 /// A message whose bytes have been chosen, so that its size is known.
 pub(super) struct Body<'a> {
     message: &'a mut Contents,
-    places: SmallVec<[Place; 2]>,
+    /// The place of a lone tensor, which is the common case.
+    only: Place,
+    /// The places of several.
+    places: Vec<Place>,
     /// The size of the body itself.
     pub(super) len: usize,
     /// The size of its attachments.
@@ -117,22 +120,29 @@ impl<'a> Body<'a> {
         let len = size_of::<Counts>() + message.payload.len();
         Self {
             message,
-            places: SmallVec::new(),
+            only: Place::default(),
+            places: Vec::new(),
             len,
             attached: 0,
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn plan(&mut self) -> Result<(), CallErrorKind> {
-        match &mut self.message.tensors[..] {
+        let places = match &mut self.message.tensors[..] {
             [] => return Ok(()),
-            [tensor] => self.places.push(alone(tensor, 0).map_err(unsendable)?),
-            tensors => self.places = together(tensors).map_err(unsendable)?,
-        }
+            [tensor] => {
+                self.only = alone(tensor, 0).map_err(unsendable)?;
+                std::slice::from_mut(&mut self.only)
+            }
+            tensors => {
+                self.places = together(tensors).map_err(unsendable)?;
+                &mut self.places
+            }
+        };
         // One is kept for the body itself.
         let mut attachments_left = MAX_ATTACHMENTS - 1;
-        for (tensor, place) in self.message.tensors.iter().zip(&mut self.places) {
+        for (tensor, place) in self.message.tensors.iter().zip(places) {
             self.len += size_of::<Descriptor>() + size_of_val(tensor.view.layout.dims());
             place.attached = place.bytes.len() >= ATTACHED && attachments_left > 0;
             attachments_left -= usize::from(place.attached);
@@ -149,7 +159,12 @@ impl<'a> Body<'a> {
         let counts: Counts = [payload.len() as u64, tensors.len() as u64];
         out.put_slice(bytemuck::bytes_of(&counts));
         out.put_slice(payload);
-        for (tensor, place) in tensors.iter().zip(&self.places) {
+        let places = if self.places.is_empty() {
+            std::slice::from_ref(&self.only)
+        } else {
+            &self.places
+        };
+        for (tensor, place) in tensors.iter().zip(places) {
             let View {
                 storage,
                 dtype,
@@ -177,7 +192,7 @@ impl<'a> Body<'a> {
 }
 
 /// The place of a tensor that shares its storage with no other in the message.
-#[inline]
+#[inline(always)]
 fn alone(tensor: &mut Tensor, first: u32) -> Result<Place, TensorError> {
     tensor.view.host_bytes()?;
     let (bytes, offset) = match tensor.is_contiguous() {
@@ -195,8 +210,8 @@ fn alone(tensor: &mut Tensor, first: u32) -> Result<Place, TensorError> {
     })
 }
 
-fn together(tensors: &mut [Tensor]) -> Result<SmallVec<[Place; 2]>, TensorError> {
-    let mut places = SmallVec::<[Place; 2]>::from_elem(Place::default(), tensors.len());
+fn together(tensors: &mut [Tensor]) -> Result<Vec<Place>, TensorError> {
+    let mut places = vec![Place::default(); tensors.len()];
     let mut sorted: SmallVec<[_; 8]> = (0u32..).zip(tensors).collect();
     sorted.sort_unstable_by_key(|(index, tensor)| (tensor.storage().identity(), *index));
     for group in sorted.chunk_by_mut(|a, b| a.1.shares_storage(b.1)) {

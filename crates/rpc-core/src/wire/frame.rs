@@ -235,7 +235,7 @@ pub(crate) struct Parsed<'a> {
 }
 
 impl<'a> Parsed<'a> {
-    #[inline]
+    #[inline(always)]
     pub(crate) fn new(mut bytes: &'a [u8]) -> Result<Self, Malformed> {
         let header: Header = bytemuck::checked::try_pod_read_unaligned(take(&mut bytes, HEADER)?)
             .map_err(|_| Malformed("its header is of no known kind"))?;

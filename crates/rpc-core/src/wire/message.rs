@@ -40,7 +40,7 @@ thread_local! {
 impl Recycle for Contents {
     const SPARES: &LocalKey<Spares<Self>> = &SPARES;
     /// A few batches of frames.
-    const MOST: usize = 256;
+    const MOST: usize = 512;
 
     #[inline]
     fn clear(&mut self) -> bool {

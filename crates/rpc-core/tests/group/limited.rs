@@ -26,8 +26,7 @@ fn the_next_link_is_used_and_the_reason_names_the_setting() {
     scenario(async {
         limit_address_space(8 * GIB);
         let server = Worker::named("server").set("TENSOR_RPC_TRANSPORTS", "shm,tcp");
-        let group = Group::on(Transport::Tcp).driver(|driver| driver.transports(Transport::ALL));
-        let group = group.worker(server).start().await;
+        let group = Group::builder().worker(server).start().await;
         // Less than the pool would like to reserve.
         limit_address_space(GIB * 3 / 4);
         exchange(&group, "server", 8 * MIB, 0).await;
