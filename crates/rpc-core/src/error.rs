@@ -5,7 +5,7 @@ use std::{fmt, io};
 use rpc_store::{RosterError, SecretError, StoreError};
 use thiserror::Error;
 
-use crate::id::WorkerInfo;
+use crate::id::{Device, WorkerInfo};
 
 /// Why a worker could not join its group.
 #[derive(Debug, Error)]
@@ -38,6 +38,14 @@ pub enum JoinError {
         name: &'static str,
         /// The modules that define the two.
         modules: [&'static str; 2],
+    },
+    /// A worker's device maps or devices are wrong. Every worker of the group gets this error.
+    #[error("the devices of {worker:?} cannot be used: {problem}")]
+    Devices {
+        /// That worker's name.
+        worker: String,
+        /// What is wrong.
+        problem: String,
     },
     /// The worker could not listen for its peers.
     #[error("cannot listen on {address}: {cause}")]
@@ -82,6 +90,19 @@ pub enum CallErrorKind {
         /// The smaller of the two workers' limits.
         limit: usize,
     },
+    /// A tensor lies on a device that the call's device map does not cover.
+    #[error("{}", unmapped(*device, *in_result, covered))]
+    Unmapped {
+        /// That device: the caller's for an argument, and the callee's for a result.
+        device: Device,
+        /// Whether the tensor is in the result.
+        in_result: bool,
+        /// The devices of the same worker that the map does cover.
+        covered: Vec<Device>,
+    },
+    /// A device of one of the two workers failed, or is not one that its worker uses.
+    #[error("a device cannot be used: {0}")]
+    Device(String),
     /// The handler returned an error. This is its text, with its causes.
     #[error("the handler failed: {0}")]
     Failed(String),
@@ -124,6 +145,24 @@ pub enum CallErrorKind {
     /// One of the two workers had no memory for the message.
     #[error("out of memory: {0}")]
     OutOfMemory(String),
+}
+
+fn unmapped(device: Device, in_result: bool, covered: &[Device]) -> String {
+    let covered: Vec<_> = covered.iter().map(Device::to_string).collect();
+    let covered = match covered.is_empty() {
+        true => "no device".to_owned(),
+        false => format!("only {}", covered.join(", ")),
+    };
+    match in_result {
+        false => format!(
+            "cannot send a {device} tensor: the device map for that worker covers {covered}; \
+             map {device} with AgentBuilder::device_map, or move the tensor to the CPU"
+        ),
+        true => format!(
+            "cannot return a tensor from that worker's {device}: the call's device map leads to \
+             {covered}; map a device to {device} with AgentBuilder::device_map, or return a CPU tensor"
+        ),
+    }
 }
 
 impl CallErrorKind {

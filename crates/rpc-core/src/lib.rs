@@ -45,8 +45,8 @@ mod call;
 mod agent;
 
 pub use agent::{Agent, AgentBuilder};
-pub use call::{Call, CallContext, LinkStatus, Reply};
-pub use device::{Device, Storage};
+pub use call::{Call, CallContext, DevicePath, LinkStatus, Reply};
+pub use device::{Device, DeviceMap, Storage};
 pub use error::{CallError, CallErrorKind, JoinError, MissingState, ShutdownError};
 pub use float8::{F8E4M3, F8E5M2};
 pub use half::{bf16, f16};
@@ -69,6 +69,10 @@ pub mod __private {
 #[cfg(doctest)]
 #[doc = include_str!("../../../docs/guide.md")]
 struct Guide;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/devices.md")]
+struct Devices;
 
 /// Property tests draw the same cases on every run.
 #[cfg(test)]

@@ -8,7 +8,7 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use crate::error::JoinError;
-use crate::id::{Transport, Transports};
+use crate::id::{DeviceList, DeviceMaps, Transport, Transports};
 
 const MIB: usize = 1 << 20;
 const GIB: usize = 1 << 30;
@@ -39,6 +39,13 @@ macro_rules! with_settings {
             /// The address that peers dial, if it is not the bound one; port 0 means the bound port.
             advertise(std::net::SocketAddr): Option<SocketAddr> = None,
                 "TENSOR_RPC_ADVERTISE", address, any;
+            /// All device maps at once, in place of any given before. See [`Self::device_map`].
+            device_maps(crate::device::DeviceMaps): DeviceMaps = DeviceMaps::default(),
+                "TENSOR_RPC_DEVICE_MAPS", parse::<DeviceMaps>, any;
+            /// The devices on which handlers get a stream, and tensors may arrive. Default: the sources of
+            /// this worker's device maps, and the targets of those for it.
+            devices(impl Into<crate::device::DeviceList>): DeviceList = DeviceList::default(),
+                "TENSOR_RPC_DEVICES", parse::<DeviceList>, any;
             /// How long a call may take, unless it sets or inherits a deadline. Default: 60 s.
             call_timeout(std::time::Duration): Duration = Duration::from_secs(60),
                 "TENSOR_RPC_CALL_TIMEOUT", duration, above_zero;

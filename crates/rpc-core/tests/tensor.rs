@@ -1,10 +1,7 @@
-//! Tensors within one process: making, viewing, writing, and moving to a device of another crate.
+//! Tensors within one process: making, viewing and writing.
 
-use std::sync::Arc;
-
-use rpc_core::device::{Converter, DeviceError, DeviceMemory};
-use rpc_core::store::{MemoryStore, Secret};
-use rpc_core::{Agent, Call, CallErrorKind, DType, Device, Storage, Tensor, TensorError};
+use rpc_core::device::DeviceError;
+use rpc_core::{DType, Device, Storage, Tensor, TensorError};
 
 fn matrix() -> Tensor {
     Tensor::from_vec((0..6).collect::<Vec<i32>>(), &[2, 3]).unwrap()
@@ -126,80 +123,8 @@ fn misaligned_foreign_memory_is_refused() {
     assert_eq!(view, Err(TensorError::Misaligned(DType::I32)));
 }
 
-/// A kind of device that this crate adds from outside.
-struct Shelf;
-
-struct OnShelf(Device, Vec<u8>);
-
-rpc_core::register_converter!(Shelf);
-
-impl DeviceMemory for OnShelf {
-    fn device(&self) -> Device {
-        self.0
-    }
-
-    fn size(&self) -> usize {
-        self.1.len()
-    }
-}
-
-impl Converter for Shelf {
-    fn kind(&self) -> &'static str {
-        "shelf"
-    }
-
-    fn device_count(&self) -> Result<u32, DeviceError> {
-        Ok(2)
-    }
-
-    fn download(&self, storage: &Storage) -> Result<Storage, DeviceError> {
-        let OnShelf(_, bytes) = storage.device_memory().unwrap();
-        Ok(Tensor::from_slice(bytes, &[bytes.len()])
-            .unwrap()
-            .storage()
-            .clone())
-    }
-
-    fn upload(&self, host: &Storage, device: Device) -> Result<Storage, DeviceError> {
-        Ok(Storage::from_device(OnShelf(
-            device,
-            host.as_bytes().unwrap().to_vec(),
-        )))
-    }
-}
-
 #[test]
-fn a_device_from_another_crate_is_found_and_used() {
-    let shelf: Device = " Shelf:1\n".parse().unwrap();
-    let x = matrix().transpose(0, 1).unwrap();
-    let shelved = x.to_device(shelf).unwrap();
-    assert_eq!(format!("{shelved:?}"), "Tensor(i32[3, 2], shelf:1)");
-    assert_eq!(shelved.to_vec::<i32>(), Err(TensorError::NotOnHost(shelf)));
-    assert_eq!(shelved.to_device("cpu".parse().unwrap()).unwrap(), x);
-    assert!(
-        x.to_device(Device::new("shelf", 2))
-            .unwrap_err()
-            .to_string()
-            .contains("there is no shelf:2")
-    );
-    assert_eq!(
-        "cuda:0".parse::<Device>(),
-        Err(DeviceError::UnknownKind("cuda".to_owned()))
-    );
-
-    let builder = Agent::builder("solo")
-        .world_size(1)
-        .rank(0)
-        .store(Arc::new(MemoryStore::new()));
-    let agent = builder
-        .secret(Secret::new("test").unwrap())
-        .join_blocking()
-        .unwrap();
-    let error = agent
-        .call_blocking("solo", Call::<()>::by_name("any", (shelved,)))
-        .unwrap_err();
-    assert!(
-        matches!(error.kind(), CallErrorKind::Encode(cause) if cause.contains("shelf:1")),
-        "{error}"
-    );
+fn a_device_with_no_plug_in_is_an_error_that_says_so() {
+    let error = matrix().to_device(Device::new("npu", 0)).unwrap_err();
+    assert_eq!(error, DeviceError::UnknownKind("npu".to_owned()).into());
 }

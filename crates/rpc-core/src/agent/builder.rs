@@ -9,6 +9,7 @@ use tokio::runtime::Handle;
 
 use super::Agent;
 use crate::call::{States, block_on};
+use crate::device::Device;
 use crate::error::JoinError;
 use crate::settings::{Overrides, with_settings};
 
@@ -47,6 +48,27 @@ impl AgentBuilder {
             secret,
             states,
         }
+    }
+
+    /// Lets this worker's tensors on each source travel to the worker `to`, where they arrive on the
+    /// target. Results come back the opposite way. Calls to oneself need a map too.
+    ///
+    /// Repeated calls add up. The maps of the whole group are checked as it joins.
+    ///
+    /// ```
+    /// # use rpc_core::{Agent, Device};
+    /// let cuda = |index| Device::new("cuda", index);
+    /// let builder = Agent::builder("trainer").device_map("server", [(cuda(0), cuda(1))]);
+    /// ```
+    pub fn device_map(
+        mut self,
+        to: &str,
+        pairs: impl IntoIterator<Item = (Device, Device)>,
+    ) -> Self {
+        let entry = |(source, target)| (source, to.trim().to_owned(), target);
+        let maps = self.overrides.device_maps.get_or_insert_default();
+        maps.0.extend(pairs.into_iter().map(entry));
+        self
     }
 
     /// Meets the other workers on this store, in place of the one that a URL names.

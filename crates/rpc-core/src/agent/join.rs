@@ -11,9 +11,10 @@ use tokio::task::JoinSet;
 
 use super::life::{Duties, Life};
 use super::runtime::OwnRuntime;
-use super::{Agent, AgentBuilder, Inner};
+use super::{Agent, AgentBuilder, Inner, devices};
 use crate::call::{self, Hub, Parts, States};
 use crate::clock::Moment;
+use crate::device::Wishes;
 use crate::error::JoinError;
 use crate::id::{WorkerId, WorkerInfo};
 use crate::link::{Endpoint, Listeners};
@@ -86,11 +87,15 @@ impl Applicant {
             local_ip,
         } = self.open_store().await?;
         let met = async {
-            let listeners = Listeners::bind(&self.settings, local_ip)?;
+            let settings = &self.settings;
+            let mut listeners = Listeners::bind(settings, local_ip)?;
+            let wishes = Wishes::new(&settings.devices, &settings.device_maps);
+            listeners.contact.devices = rmp_serde::to_vec(&wishes).expect("names can be encoded");
             // In whole milliseconds, since an error prints it.
-            let time_left = Duration::from_millis(
-                deadline.since(Moment::now()).as_nanos().div_ceil(1_000_000) as u64,
-            );
+            let time_left = || {
+                let left = deadline.since(Moment::now());
+                Duration::from_millis(left.as_nanos().div_ceil(1_000_000) as u64)
+            };
             let claim = Claim {
                 name: self.name.clone(),
                 id: self.settings.rank,
@@ -98,12 +103,15 @@ impl Applicant {
                 incarnation: listeners.incarnation,
                 contact: prost::Message::encode_to_vec(&listeners.contact),
             };
-            Ok((
-                Roster::join(&*store, &self.secret, claim, time_left).await?,
-                listeners,
-            ))
+            let roster = Roster::join(&*store, &self.secret, claim, time_left()).await?;
+            let endpoint = Endpoint::new(settings.clone(), self.secret.clone(), roster.clone());
+            let endpoint = endpoint.map_err(JoinError::System)?;
+            let agreed =
+                devices::agree(&roster, &endpoint, store.clone(), &self.secret, time_left());
+            let assignments = agreed.await?;
+            Ok((roster, listeners, endpoint, assignments))
         };
-        let (roster, listeners) = match met.await {
+        let (roster, listeners, endpoint, assignments) = match met.await {
             Ok(met) => met,
             Err(error) => {
                 if let Some(server) = server {
@@ -126,16 +134,13 @@ impl Applicant {
             .members
             .iter()
             .map(|member| WorkerInfo::new(WorkerId(member.id), &member.name));
-        let (workers, own_id) = (workers.collect(), WorkerId(roster.own_id));
+        let (workers, own_id) = (workers.zip(assignments).collect(), WorkerId(roster.own_id));
         let Self {
             settings,
-            secret,
             states,
             user_runtime,
             ..
         } = self;
-        let endpoint =
-            Endpoint::new(settings.clone(), secret, roster).map_err(JoinError::System)?;
         let address = listeners.address;
         let (mut listening, visitors) = listeners.serve(&endpoint);
         let (note_sender, notes) = mpsc::unbounded_channel();

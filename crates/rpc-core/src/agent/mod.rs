@@ -2,6 +2,7 @@
 
 mod builder;
 mod conclude;
+mod devices;
 mod join;
 mod life;
 mod runtime;
@@ -15,7 +16,7 @@ use serde::de::DeserializeOwned;
 
 use self::life::Life;
 use crate::call::{Call, Hub, LinkStatus, Reply, block_on};
-use crate::device::Storage;
+use crate::device::{Device, DeviceMap, Storage};
 use crate::error::{CallError, CallErrorKind, ShutdownError};
 use crate::id::{ToWorker, WorkerInfo};
 use crate::tensor::{DType, Tensor};
@@ -67,6 +68,17 @@ impl Agent {
     /// The link that is open to a worker. Links open on first use.
     pub fn link(&self, to: impl ToWorker) -> Option<LinkStatus> {
         self.0.hub.link_status(to.to_worker())
+    }
+
+    /// The map by which this worker's calls reach a worker's devices, if there is such a worker.
+    pub fn device_map(&self, to: impl ToWorker) -> Option<DeviceMap> {
+        Some(self.0.hub.assignment(to.to_worker())?.to.clone())
+    }
+
+    /// The devices that a worker uses, without the CPU, if there is such a worker.
+    pub fn devices(&self, of: impl ToWorker) -> Option<Vec<Device>> {
+        let devices = &self.0.hub.assignment(of.to_worker())?.devices;
+        Some(devices.iter().copied().collect())
     }
 
     /// Sends a call at once, and returns its future result. Dropping that cancels the call.

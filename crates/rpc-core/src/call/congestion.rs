@@ -33,7 +33,8 @@ impl Hub {
 
     #[inline]
     fn is_congested(&self, session: &Session) -> bool {
-        let (backlog, window) = (session.link.backlog(), self.settings.call_window);
+        let backlog = session.link.backlog() + session.courier.backlog();
+        let window = self.settings.call_window;
         let largest = session.largest_reply.load(Relaxed);
         if backlog == 0 && largest != 0 {
             session.largest_reply.store(0, Relaxed);

@@ -242,6 +242,7 @@ impl Hub {
         drop(state);
 
         session.link.close();
+        session.courier.close();
         self.cancel_served(peer, |served| {
             served.session.has_ended() && !served.is_detached()
         });

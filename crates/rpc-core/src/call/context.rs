@@ -15,9 +15,10 @@ use super::outgoing::WhenFull;
 use super::session::Session;
 use super::{Call, Reply};
 use crate::clock::Moment;
+use crate::device::DeviceMap;
 use crate::error::{CallError, MissingState};
 use crate::id::{ToWorker, WorkerInfo};
-use crate::wire::{Metadata, Parsed};
+use crate::wire::{Header, Metadata, Parsed};
 
 scoped_tls::scoped_thread_local!(static CURRENT: Served);
 
@@ -69,7 +70,7 @@ impl Request {
             depth: frame.header.depth,
             metadata: std::mem::take(&mut frame.metadata),
             deadline: AtomicU64::new(now.0.saturating_add(frame.header.remaining)),
-            detached: AtomicBool::new(frame.header.detached),
+            detached: AtomicBool::new(frame.header.has(Header::DETACHED)),
             ..Self::default()
         }
     }
@@ -164,6 +165,12 @@ impl CallContext {
     /// What [`Call::metadata`] set for `key`, on this call or one that it is nested in.
     pub fn metadata(&self, key: &str) -> Option<&str> {
         self.0.metadata.get(key)
+    }
+
+    /// The map that the arguments came by, from the caller's devices to this worker's.
+    pub fn device_map(&self) -> &DeviceMap {
+        let own = self.0.metadata.device_map();
+        own.unwrap_or(&self.0.session.peer.assignment.from)
     }
 
     /// Makes a nested call. See [`Agent::call`](crate::Agent::call).

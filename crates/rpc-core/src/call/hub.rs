@@ -10,6 +10,7 @@ use rustc_hash::FxHashMap;
 use tokio::runtime::Handle;
 use tokio::sync::{Notify, mpsc};
 
+use super::devices::Devices;
 use super::handlers::Handlers;
 use super::inbox::Inbox;
 use super::lease::Leases;
@@ -17,6 +18,7 @@ use super::session::{LinkStatus, Session};
 use super::slot::Slot;
 use super::spin::Patience;
 use super::watch::Watch;
+use crate::device::{Assignment, DeviceMap};
 use crate::error::CallErrorKind;
 use crate::id::{WorkerId, WorkerInfo, WorkerKey};
 use crate::link::{Endpoint, Ticket, Tower};
@@ -31,7 +33,7 @@ pub(crate) type States = FxHashMap<TypeId, Box<dyn Any + Send + Sync>>;
 /// What a hub is made from.
 pub(crate) struct Parts {
     pub(crate) settings: Settings,
-    pub(crate) workers: Vec<WorkerInfo>,
+    pub(crate) workers: Vec<(WorkerInfo, Assignment)>,
     pub(crate) own_id: WorkerId,
     pub(crate) endpoint: Arc<Endpoint>,
     pub(crate) states: States,
@@ -48,6 +50,7 @@ pub(crate) struct Hub {
     by_name: FxHashMap<Box<str>, WorkerId>,
     pub(super) endpoint: Arc<Endpoint>,
     pub(super) states: States,
+    pub(super) devices: Devices,
     /// The agent's own runtime, which runs no user code.
     pub(super) runtime: Handle,
     pub(super) user_runtime: Handle,
@@ -67,6 +70,9 @@ pub(super) struct Peer {
     pub(super) info: WorkerInfo,
     /// The smaller of the two workers' limits.
     pub(super) max_message_size: usize,
+    pub(super) assignment: Assignment,
+    /// For the results of its calls that bring no map of their own.
+    pub(super) map_back: DeviceMap,
     pub(super) state: Mutex<PeerState>,
     pub(super) inbox: Mutex<Inbox>,
     /// Held while a link is being offered or accepted, so that two dials do not make two links.
@@ -112,7 +118,11 @@ impl PeerState {
 }
 
 impl Peer {
-    fn new(info: WorkerInfo, settings: &Settings, endpoint: &Endpoint) -> Self {
+    fn new(
+        (info, assignment): (WorkerInfo, Assignment),
+        settings: &Settings,
+        endpoint: &Endpoint,
+    ) -> Self {
         let state = PeerState {
             outbox: Outbox::new(settings.call_window, settings.call_queue),
             session: None,
@@ -131,6 +141,8 @@ impl Peer {
                 .max_message_size
                 .min(endpoint.contact(info.id()).max_message_size as usize),
             info,
+            map_back: assignment.from.inverse(),
+            assignment,
             state: Mutex::new(state),
             inbox: Mutex::default(),
             turn: tokio::sync::Mutex::default(),
@@ -161,13 +173,14 @@ impl Hub {
         let (tower, bells) = Tower::new()?;
         fork::watch();
         let hub = Arc::new(Self {
+            devices: Devices::new(&workers[own_id.index()].1.devices),
             by_name: workers
                 .iter()
-                .map(|worker| (worker.name().into(), worker.id()))
+                .map(|(worker, _)| (worker.name().into(), worker.id()))
                 .collect(),
             peers: workers
                 .into_iter()
-                .map(|info| Arc::new(Peer::new(info, &settings, &endpoint)))
+                .map(|worker| Arc::new(Peer::new(worker, &settings, &endpoint)))
                 .collect(),
             handlers: Handlers::new(&settings),
             leases: Leases::new(tower.clone()),
@@ -196,7 +209,15 @@ impl Hub {
     }
 
     pub(crate) fn info(&self) -> &WorkerInfo {
-        &self.peers[self.own_id.index()].info
+        &self.own().info
+    }
+
+    pub(super) fn own(&self) -> &Peer {
+        &self.peers[self.own_id.index()]
+    }
+
+    pub(crate) fn assignment(&self, key: WorkerKey<'_>) -> Option<&Assignment> {
+        self.peer(key).map(|peer| &peer.assignment)
     }
 
     pub(crate) fn workers(&self) -> impl Iterator<Item = &WorkerInfo> {

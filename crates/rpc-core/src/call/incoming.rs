@@ -7,6 +7,7 @@ use serde::de::DeserializeOwned;
 use smallvec::SmallVec;
 
 use super::context::Request;
+use super::courier::{Parcels, Waybill};
 use super::function;
 use super::hub::Hub;
 use super::inbox::Inbox;
@@ -18,10 +19,10 @@ use crate::error::{CallErrorKind, Failure};
 use crate::id::WorkerId;
 use crate::link::Attachments;
 use crate::peer::Standing;
-use crate::wire::{Frame, Kind, Malformed, Message, Parsed};
+use crate::wire::{Frame, Header, Kind, Malformed, Message, Parsed};
 
 /// A frame's body, or why it is lost to its call.
-type Body = Result<Message, CallErrorKind>;
+pub(super) type Body = Result<Message, CallErrorKind>;
 
 /// The frames of one look at a link. A run of requests takes each lock once, and not once for each.
 pub(super) struct Intake<'a> {
@@ -53,8 +54,8 @@ impl<'a> Intake<'a> {
         }
         let body = frame.body;
         match (function::find(frame.name), attachments) {
-            (Some(function), Attachments::Here(storages)) => {
-                let arguments = unpack(body, storages)?;
+            (Some(function), Attachments::Here(storages)) if !frame.header.has(Header::PARCELS) => {
+                let arguments = unpack(body, storages, Ok(Vec::new()))?;
                 match (self.admit(&mut frame)?, arguments) {
                     (Some(responder), Ok(arguments)) => self.jobs.push(Job {
                         responder,
@@ -70,7 +71,7 @@ impl<'a> Intake<'a> {
                     return Ok(());
                 };
                 self.inbox = None;
-                hub.with_body(session, body, coming, move |hub, _, arguments| {
+                hub.with_body(session, &frame, coming, move |hub, _, arguments| {
                     match arguments {
                         Ok(arguments) => hub.submit([Job {
                             responder,
@@ -131,7 +132,7 @@ impl Hub {
         frame: &Parsed<'_>,
         attachments: Attachments,
     ) -> Result<(), Malformed> {
-        let (id, body) = (frame.header.call, frame.body);
+        let (id, header) = (frame.header.call, frame.header);
         // The call may have been answered already, which is no error.
         let steer = |change: fn(&Request)| {
             let call = session.peer.inbox.lock().get(id);
@@ -141,13 +142,13 @@ impl Hub {
         match frame.header.kind {
             Kind::Request => unreachable!("the intake takes requests"),
             Kind::Reply => {
-                self.with_body(session, body, attachments, move |hub, session, result| {
+                self.with_body(session, frame, attachments, move |hub, session, result| {
                     hub.answer(&session.peer, id, result.map_err(|kind| kind.ran(true)));
                     Ok(())
                 })
             }
             Kind::Failure => {
-                self.with_body(session, body, attachments, move |hub, session, failure| {
+                self.with_body(session, frame, attachments, move |hub, session, failure| {
                     let failure: Failure = match failure {
                         Err(kind) => kind.ran(true),
                         failure => control(failure)?,
@@ -156,20 +157,29 @@ impl Hub {
                     Ok(())
                 })
             }
-            Kind::Census => self.with_body(session, body, attachments, |hub, session, note| {
+            Kind::Census => self.with_body(session, frame, attachments, |hub, session, note| {
                 // Nobody listens only once the agent has stopped.
                 let _ = hub.notes.send((session.peer.info.id(), control(note)?));
                 Ok(())
             }),
-            Kind::Goodbye => self.with_body(session, body, attachments, |hub, session, verdict| {
-                let verdict: Option<Vec<WorkerId>> = control(verdict)?;
-                let standing = verdict.map_or(Standing::Left, |lost| {
-                    hub.verdict.get_or_init(|| lost);
-                    Standing::Finished
-                });
-                hub.part_with(&session.peer, standing);
-                Ok(())
-            }),
+            Kind::Goodbye => {
+                self.with_body(session, frame, attachments, |hub, session, verdict| {
+                    let verdict: Option<Vec<WorkerId>> = control(verdict)?;
+                    let standing = verdict.map_or(Standing::Left, |lost| {
+                        hub.verdict.get_or_init(|| lost);
+                        Standing::Finished
+                    });
+                    hub.part_with(&session.peer, standing);
+                    Ok(())
+                })
+            }
+            Kind::Parcel | Kind::Piece | Kind::Lost => {
+                self.with_body(session, frame, attachments, move |_, session, body| {
+                    session.take_shipping(header, body)
+                })
+            }
+            Kind::Taken => session.take_receipt(id),
+            Kind::Note => session.take_note(frame.name, frame.body),
             Kind::Cancel => steer(Request::cancel),
             Kind::Detach => steer(Request::detach),
             Kind::Ping => {
@@ -180,44 +190,72 @@ impl Hub {
         }
     }
 
-    /// Calls `then` with the frame's body: now, or once its attachments have come.
+    /// Calls `then` with the frame's body: now, or once its attachments and parcels have come.
     #[inline]
     fn with_body(
         self: &Arc<Self>,
         session: &Arc<Session>,
-        body: &[u8],
+        frame: &Parsed<'_>,
         attachments: Attachments,
         then: impl FnOnce(&Arc<Self>, &Arc<Session>, Body) -> Result<(), Malformed> + Send + 'static,
     ) -> Result<(), Malformed> {
-        let coming = match attachments {
-            Attachments::Here(storages) => return then(self, session, unpack(body, storages)?),
-            Attachments::Coming(coming) => coming,
-        };
-        let (hub, session, body) = (self.clone(), session.clone(), body.to_vec());
-        self.runtime.spawn(async move {
-            let body = match coming.await {
-                Ok(storages) => unpack(&body, storages),
-                Err(_) if session.has_ended() => return,
-                // Or else it was withdrawn, and then its caller no longer listens.
-                Err(_) => Ok(Err(CallErrorKind::OutOfMemory(
-                    "its receiver could not allocate the message's tensors".to_owned(),
-                ))),
-            };
-            if let Err(error) = body.and_then(|body| then(&hub, &session, body)) {
-                hub.end_session(&session, &error.to_string());
+        match attachments {
+            Attachments::Here(storages) if !frame.header.has(Header::PARCELS) => {
+                then(self, session, unpack(frame.body, storages, Ok(Vec::new()))?)
             }
-        });
-        Ok(())
+            attachments => {
+                await_body(session, frame, attachments, Box::new(then));
+                Ok(())
+            }
+        }
+    }
+}
+
+type Then = dyn FnOnce(&Arc<Hub>, &Arc<Session>, Body) -> Result<(), Malformed> + Send;
+
+fn await_body(
+    session: &Arc<Session>,
+    frame: &Parsed<'_>,
+    attachments: Attachments,
+    then: Box<Then>,
+) {
+    let (header, body, own) = (frame.header, frame.body.to_vec(), session.clone());
+    let finish = move |storages: Option<Vec<Storage>>, parcels: Parcels| {
+        let body = match storages {
+            Some(storages) => unpack(&body, storages, parcels),
+            None if own.has_ended() => return,
+            // Or else it was withdrawn, and then its caller no longer listens.
+            None => Ok(Err(CallErrorKind::OutOfMemory(
+                "its receiver could not allocate the message's tensors".to_owned(),
+            ))),
+        };
+        if let Err(error) = body.and_then(|body| then(&own.hub, &own, body)) {
+            own.hub.end_session(&own, &error.to_string());
+        }
+    };
+    let runtime = session.hub.runtime.clone();
+    let with_parcels = move |parcels| match attachments {
+        Attachments::Here(storages) => finish(Some(storages), parcels),
+        Attachments::Coming(coming) => {
+            runtime.spawn(async move { finish(coming.await.ok(), parcels) });
+        }
+    };
+    match header.has(Header::PARCELS) {
+        true => session.expect_parcels(Waybill::new(header.bound(), header.call), with_parcels),
+        false => with_parcels(Ok(Vec::new())),
     }
 }
 
 #[inline]
-fn unpack(body: &[u8], storages: Vec<Storage>) -> Result<Body, Malformed> {
-    Ok(Message::unpack(body, storages)?.map_err(Into::into))
+fn unpack(body: &[u8], storages: Vec<Storage>, parcels: Parcels) -> Result<Body, Malformed> {
+    match parcels {
+        Ok(mut parcels) => Ok(Message::unpack(body, storages, &mut parcels)?.map_err(Into::into)),
+        Err(why) => Ok(Err(why)),
+    }
 }
 
 /// Decodes a value of the protocol's own.
-fn control<T: DeserializeOwned>(body: Body) -> Result<T, Malformed> {
+pub(super) fn control<T: DeserializeOwned>(body: Body) -> Result<T, Malformed> {
     body.ok()
         .and_then(|message| message.decode().ok())
         .ok_or(Malformed("a control message cannot be read"))

@@ -5,6 +5,7 @@
 //! - making a call: `request` → `outgoing` → `reply`
 //! - serving one: `incoming` → `handlers` → `shift` → `serve`, with `inbox`, `congestion`, `function` and `context`
 //! - links: `connect` opens and ends a `session`, and `watch` is the I/O thread
+//! - tensors on devices: `devices` has their streams, and the `courier` carries them
 //! - waiting without sleeping: `spin`, `turns` and `lease`
 //!
 //! Locks are taken in this order: a link's reader, then any one of the others. None is held while
@@ -13,6 +14,8 @@
 mod congestion;
 mod connect;
 mod context;
+mod courier;
+mod devices;
 mod function;
 mod handlers;
 mod hub;
@@ -32,6 +35,7 @@ mod turns;
 mod watch;
 
 pub use context::CallContext;
+pub use courier::DevicePath;
 pub(crate) use function::check_functions;
 pub use function::{Function, arguments, finish, finish_result};
 pub(crate) use hub::{Hub, Parts, States};

@@ -6,6 +6,7 @@ use std::time::Duration;
 use parking_lot::MutexGuard;
 
 use super::context::{self, Served};
+use super::courier::Waybill;
 use super::function::Outcome;
 use super::hub::{Hub, Peer, PeerState};
 use super::reply::Pending;
@@ -13,12 +14,13 @@ use super::request::Options;
 use super::session::Session;
 use super::slot;
 use crate::clock::Moment;
+use crate::device::DeviceMap;
 use crate::error::{CallError, CallErrorKind};
 use crate::id::WorkerKey;
 use crate::link::{Pace, Ticket};
 use crate::memory::Buffer;
 use crate::peer::{Abandoned, Account, Admission, Departure, NewCall};
-use crate::wire::{Frame, Header, Kind};
+use crate::wire::{Bound, Frame, Header, Kind, Parcel, Terms};
 
 /// A stream of calls is sent in batches of a quarter of those in flight, within these bounds, so that
 /// both workers stay busy. The sender reads the link after each, which also keeps its lease good.
@@ -76,7 +78,7 @@ impl Hub {
             inherited = parent.deadline();
             options.metadata.inherit(&parent.metadata);
         }
-        header.detached = options.detached;
+        header.set(Header::DETACHED, options.detached);
         let deadline = match options.timeout {
             _ if options.detached => Moment::NEVER,
             Some(timeout) => inherited.min(now + timeout),
@@ -87,20 +89,22 @@ impl Hub {
             return Err(CallErrorKind::TimedOut);
         }
         let arguments = arguments.map_err(|failure| failure.0.kind)?;
-        let mut frame = Frame::pack(
-            header,
-            function,
-            &options.metadata,
-            arguments,
-            peer.max_message_size,
-        )?;
+        let terms = Terms {
+            limit: peer.max_message_size,
+            map: match options.metadata.device_map() {
+                Some(map) => self.checked(map, peer)?,
+                None => &peer.assignment.to,
+            },
+        };
+        let mut frame = Frame::pack(header, function, &options.metadata, arguments, terms)?;
         let bytes = frame.bytes.len() + frame.attached();
         let (account, (slot, awaited)) = (Account::new(header.depth, bytes), slot::new());
 
         let mut state = peer.state.lock();
-        if !frame.attachments.is_empty() && !state.outbox.would_depart(account) {
+        if !frame.is_alone() && !state.outbox.would_depart(account) {
             drop(state);
             frame.snapshot_foreign()?;
+            (frame.parcels.iter_mut()).try_for_each(Parcel::snapshot_foreign)?;
             state = peer.state.lock();
         }
         if let Some(refusal) = state.refusal() {
@@ -131,6 +135,20 @@ impl Hub {
         };
         self.watch.wake_by(deadline, now);
         Ok(Pending::new(self.clone(), peer.info.id(), id, awaited))
+    }
+
+    /// A call's own map, if both workers use all of its devices.
+    #[cold]
+    fn checked<'a>(&self, map: &'a DeviceMap, peer: &Peer) -> Result<&'a DeviceMap, CallErrorKind> {
+        let mut ends = map.iter().flat_map(|(a, b)| [(self.own(), a), (peer, b)]);
+        match ends.find(|(worker, device)| !worker.assignment.has(*device)) {
+            None => Ok(map),
+            Some((worker, device)) => Err(CallErrorKind::Device(format!(
+                "the call's device map has {device}, which {:?} does not use; list it there with \
+                 AgentBuilder::devices",
+                worker.info.name()
+            ))),
+        }
     }
 
     #[cold]
@@ -166,7 +184,7 @@ impl Hub {
         let polls =
             pace == Pace::Batched && (id & (batch as u64 - 1) == 0 || !session.handoff.is_awake());
         let polled = polls.then(|| session.clone());
-        if departure.frame.attachments.is_empty() {
+        if departure.frame.is_alone() {
             // This is quick and cannot fail, so it is done under the lock, which saves taking it again.
             let ticket = self.send(session, stamped(departure, now), pace);
             outbox.sent(id, ticket.expect("only attachments need memory"));
@@ -188,7 +206,7 @@ impl Hub {
     #[inline]
     fn depart(
         &self,
-        session: &Session,
+        session: &Arc<Session>,
         departure: Departure<Frame>,
         pace: Pace,
         now: Moment,
@@ -366,6 +384,8 @@ impl PeerState {
 /// True if the call was stopped before its handler could start.
 fn cancel(session: &Session, id: u64, ticket: Option<Ticket>) -> bool {
     let withdrawn = ticket.is_some_and(|ticket| session.link.withdraw(ticket));
+    let waybill = Waybill::new(Bound::Out, id);
+    let withdrawn = session.withdraw_parcels(waybill, CallErrorKind::Cancelled) || withdrawn;
     session.signal(Frame::signal(Kind::Cancel, id));
     withdrawn
 }

@@ -250,6 +250,10 @@ impl<T: DeserializeOwned> Reply<T> {
     #[inline]
     fn decode(&self, pending: &Pending, outcome: Outcome) -> Result<T, CallError> {
         let decoded = outcome.and_then(|message| {
+            if !pending.hub.devices.is_empty() {
+                let acquired = pending.hub.devices.acquire(&message);
+                acquired.map_err(|error| CallErrorKind::from(error).ran(true))?;
+            }
             message
                 .decode()
                 .map_err(|cause| CallErrorKind::BadReply(cause).ran(true))

@@ -8,6 +8,7 @@ use std::time::Duration;
 use serde::Serialize;
 
 use super::function::Outcome;
+use crate::device::DeviceMap;
 use crate::error::CallErrorKind;
 use crate::wire::{Message, Metadata};
 
@@ -78,6 +79,14 @@ impl<T> Call<T> {
     /// [`Reply`](crate::Reply) is dropped or its caller dies. The reply can still be awaited.
     pub fn detached(mut self) -> Self {
         self.options.detached = true;
+        self
+    }
+
+    /// Sends the arguments by this map, and the result by its inverse, in place of the agent's map for
+    /// the callee. Both workers must use the devices that it names; see
+    /// [`AgentBuilder::devices`](crate::AgentBuilder::devices). Nested calls do not inherit it.
+    pub fn device_map(mut self, map: DeviceMap) -> Self {
+        self.options.metadata.set_device_map(map);
         self
     }
 

@@ -10,10 +10,12 @@ use futures_util::future::BoxFuture;
 
 use super::CallContext;
 use super::context::Served;
+use super::devices::CallStreams;
 use super::function::{Entry, Handler, Outcome};
+use crate::device::DeviceMap;
 use crate::error::{CallErrorKind, Failure};
 use crate::link::Pace;
-use crate::wire::{Frame, Header, Kind, Message, Metadata};
+use crate::wire::{Frame, Header, Kind, Message, Metadata, Terms};
 
 /// A call whose handler has not started.
 pub(super) struct Job {
@@ -36,6 +38,10 @@ impl Job {
             function,
             arguments,
         } = self;
+        let devices = &responder.served().session.hub.devices;
+        if !devices.is_empty() {
+            responder.streams = devices.streams_for(&arguments);
+        }
         match function.handler {
             Handler::Async(handler) => Some(Running {
                 future: Some(handler(&responder.cx, arguments)),
@@ -53,6 +59,7 @@ impl Job {
 /// The duty to answer a call. If it is dropped unanswered, the answer is that it was cancelled.
 pub(super) struct Responder {
     cx: CallContext,
+    streams: Option<CallStreams>,
     started: bool,
     answered: bool,
 }
@@ -62,6 +69,7 @@ impl Responder {
     pub(super) fn new(cx: CallContext) -> Self {
         Self {
             cx,
+            streams: None,
             started: false,
             answered: false,
         }
@@ -80,10 +88,33 @@ impl Responder {
     #[inline]
     fn guarded<T>(&mut self, user_code: impl FnOnce(&CallContext) -> T) -> Result<T, Failure> {
         self.started = true;
-        catch_unwind(AssertUnwindSafe(|| {
-            self.served().enter(|| user_code(&self.cx))
-        }))
-        .map_err(panicked)
+        let nested = || self.served().enter(|| user_code(&self.cx));
+        let on_streams = || CallStreams::enter(self.streams.as_ref(), nested);
+        catch_unwind(AssertUnwindSafe(on_streams)).map_err(panicked)
+    }
+
+    /// Sends the handler's result. Tensors on devices follow the handler's streams.
+    #[inline]
+    fn reply(&self, result: Message, pace: Pace) -> Result<(), CallErrorKind> {
+        let (served, session) = (self.served(), &self.served().session);
+        // Nobody reads the result of such a call, so its tensors need not travel.
+        if served.is_unwanted() {
+            return Err(CallErrorKind::Cancelled);
+        }
+        let own_map = served.metadata.device_map().map(DeviceMap::inverse);
+        let terms = Terms {
+            limit: session.peer.max_message_size,
+            map: own_map.as_ref().unwrap_or(&session.peer.map_back),
+        };
+        CallStreams::enter(self.streams.as_ref(), || {
+            let header = Header::new(Kind::Reply, served.id);
+            let frame = Frame::pack(header, "", &Metadata::default(), result, terms)?;
+            if !frame.is_alone() {
+                session.largest_reply.fetch_max(frame.attached(), Relaxed);
+            }
+            session.hub.send(session, frame, pace)?;
+            Ok(())
+        })
     }
 
     /// `batched` says that the sender holds a lease, and has more replies to make.
@@ -100,27 +131,8 @@ impl Responder {
             false => Pace::Crowded,
         };
         if !ended {
-            let sent = outcome.and_then(|result| {
-                // Nobody reads the result of such a call, so its tensors need not travel.
-                let unwanted = self.served().is_unwanted();
-                let result = if unwanted {
-                    Err(CallErrorKind::Cancelled)
-                } else {
-                    Ok(result)
-                };
-                let (header, limit) = (Header::new(Kind::Reply, id), session.peer.max_message_size);
-                let frame = result.and_then(|result| {
-                    Frame::pack(header, "", &Metadata::default(), result, limit)
-                });
-                if let Ok(frame) = &frame
-                    && !frame.attachments.is_empty()
-                {
-                    session.largest_reply.fetch_max(frame.attached(), Relaxed);
-                }
-                frame
-                    .and_then(|frame| Ok(session.hub.send(session, frame, pace)?))
-                    .map_err(|kind| kind.ran(true))
-            });
+            let sent =
+                outcome.and_then(|result| self.reply(result, pace).map_err(|kind| kind.ran(true)));
             if let Err(failure) = sent {
                 if self.served().is_detached() && failure.0.kind != CallErrorKind::Cancelled {
                     tracing::warn!(caller = session.peer.info.name(), error = ?failure.0.kind, "a detached call failed");

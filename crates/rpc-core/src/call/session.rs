@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use smallvec::SmallVec;
 
+use super::courier::{Courier, DevicePath, Waybill};
 use super::hub::{Hub, Peer};
 use super::incoming::Intake;
 use crate::clock::Moment;
@@ -23,6 +24,8 @@ pub struct LinkStatus {
     pub transport: Transport,
     /// The better ones that were tried first, and why each was not used.
     pub fallbacks: Vec<(Transport, String)>,
+    /// How tensors have gone from and to devices over this link, for each pair that has been used.
+    pub devices: Vec<DevicePath>,
 }
 
 pub(super) struct Session {
@@ -33,6 +36,7 @@ pub(super) struct Session {
     pub(super) peer: Arc<Peer>,
     pub(super) link: Arc<dyn Link>,
     pub(super) handoff: Handoff,
+    pub(super) courier: Courier,
     /// Whether this is the side that dialled.
     pub(super) dialled: bool,
     fallbacks: Vec<(Transport, String)>,
@@ -75,6 +79,7 @@ impl Session {
             peer,
             link,
             handoff,
+            courier: Courier::new(),
             dialled,
             fallbacks: offer.fallbacks(),
             ended,
@@ -90,6 +95,7 @@ impl Session {
         LinkStatus {
             transport: self.link.transport(),
             fallbacks: self.fallbacks.clone(),
+            devices: self.courier.paths(),
         }
     }
 
@@ -106,6 +112,17 @@ impl Session {
         }
     }
 
+    #[inline(never)]
+    fn send_with_parcels(
+        self: &Arc<Self>,
+        mut frame: Frame,
+    ) -> Result<Option<Ticket>, OutOfMemory> {
+        let (header, parcels) = (frame.header(), std::mem::take(&mut frame.parcels));
+        let ticket = self.link.send(frame, Pace::Crowded)?;
+        self.send_parcels(Waybill::new(header.bound(), header.call), parcels);
+        Ok(ticket)
+    }
+
     pub(super) fn flush(&self) {
         if self.batching.load(SeqCst) && self.batching.swap(false, SeqCst) {
             self.link.flush();
@@ -118,10 +135,13 @@ impl Hub {
     #[inline]
     pub(super) fn send(
         &self,
-        session: &Session,
+        session: &Arc<Session>,
         frame: Frame,
         pace: Pace,
     ) -> Result<Option<Ticket>, OutOfMemory> {
+        if !frame.parcels.is_empty() {
+            return session.send_with_parcels(frame);
+        }
         let ticket = session.link.send(frame, pace)?;
         // If it is set, whoever clears it flushes after this send.
         if pace == Pace::Batched && !session.batching.load(SeqCst) {

@@ -2,11 +2,12 @@
 
 use std::any::Any;
 use std::fmt;
+use std::ops::Range;
 use std::ptr::NonNull;
 
 use triomphe::Arc;
 
-use super::Device;
+use super::{Device, DeviceError, Step, converter_of};
 use crate::memory::{Buffer, OutOfMemory};
 
 /// A copy of up to this many bytes lies in the storage itself, which saves an allocation.
@@ -19,6 +20,11 @@ pub trait DeviceMemory: Any + Send + Sync {
 
     /// Its size in bytes.
     fn size(&self) -> usize;
+
+    /// Whether something else owns it, and may write to it once a call has returned.
+    fn is_foreign(&self) -> bool {
+        false
+    }
 }
 
 /// Bytes on some device. Cloning shares them.
@@ -68,6 +74,29 @@ impl Storage {
             Memory::Tiny { .. } | Memory::Host(_) => None,
             Memory::Device(memory) => (&**memory as &dyn Any).downcast_ref(),
         }
+    }
+
+    /// The plug-in's memory, if it is of type `M` and this is the only handle to it.
+    pub fn device_memory_mut<M: DeviceMemory>(&mut self) -> Option<&mut M> {
+        match Arc::get_mut(&mut self.0)? {
+            Memory::Tiny { .. } | Memory::Host(_) => None,
+            Memory::Device(memory) => (&mut **memory as &mut dyn Any).downcast_mut(),
+        }
+    }
+
+    /// Whether something else owns the bytes. A call must have done with such bytes when it returns:
+    /// they may change afterwards, and dropping their owner runs user code.
+    pub fn is_foreign(&self) -> bool {
+        match &*self.0 {
+            Memory::Tiny { .. } => false,
+            Memory::Host(buffer) => !buffer.is_writable(),
+            Memory::Device(memory) => memory.is_foreign(),
+        }
+    }
+
+    /// See [`Converter::gather`](super::Converter::gather).
+    pub(crate) fn gather(&self, steps: &[Step], len: usize) -> Result<Self, DeviceError> {
+        converter_of(self.device())?.gather(self, steps, len)
     }
 
     /// The device that holds the bytes.
@@ -152,14 +181,6 @@ impl Storage {
         Self(Arc::new(Memory::Host(buffer)))
     }
 
-    #[inline]
-    pub(crate) fn buffer(&self) -> Option<&Buffer> {
-        match &*self.0 {
-            Memory::Host(buffer) => Some(buffer),
-            _ => None,
-        }
-    }
-
     /// The buffer, if this is the only handle to it.
     #[cfg(memfd)]
     pub(crate) fn buffer_mut(&mut self) -> Option<&mut Buffer> {
@@ -187,5 +208,42 @@ impl Storage {
 impl fmt::Debug for Storage {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Storage({} bytes, {})", self.len(), self.device())
+    }
+}
+
+/// Some bytes of a storage.
+#[derive(Clone, Debug)]
+pub struct Extent {
+    /// The storage.
+    pub storage: Storage,
+    /// Which of its bytes.
+    pub range: Range<usize>,
+}
+
+impl Extent {
+    /// All of `storage`.
+    pub fn whole(storage: Storage) -> Self {
+        let range = 0..storage.len();
+        Self { storage, range }
+    }
+
+    /// The size in bytes.
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.range.len()
+    }
+
+    /// Whether there are no bytes.
+    pub fn is_empty(&self) -> bool {
+        self.range.is_empty()
+    }
+
+    /// If the storage is foreign, replaces it by a copy of these bytes that follows the current stream.
+    pub fn snapshot_if_foreign(&mut self) -> Result<(), DeviceError> {
+        if self.storage.is_foreign() {
+            let step = Step::of_range(self.range.clone());
+            *self = Self::whole(self.storage.gather(&[step], self.len())?);
+        }
+        Ok(())
     }
 }

@@ -41,6 +41,9 @@ pub(crate) struct Contact {
     pub(crate) max_message_size: u64,
     #[prost(uint64, tag = "4")]
     pub(super) shared_memory_size: u64,
+    /// Its device list and maps, as MessagePack.
+    #[prost(bytes, tag = "5")]
+    pub(crate) devices: Vec<u8>,
 }
 
 /// A worker's listeners. Peers can connect at once, and are served once the group is known.
@@ -126,6 +129,7 @@ impl Listeners {
             tcp: advertised.map(|address| address.to_string()),
             max_message_size: settings.max_message_size as u64,
             shared_memory_size: settings.shared_memory_size as u64,
+            devices: Vec::new(),
         };
         Ok(Self {
             incarnation,

@@ -36,7 +36,18 @@ pub enum TensorError {
     OutOfMemory(usize),
     /// A device could not be used.
     #[error(transparent)]
-    Device(#[from] DeviceError),
+    Device(DeviceError),
+}
+
+impl From<DeviceError> for TensorError {
+    fn from(error: DeviceError) -> Self {
+        match error {
+            DeviceError::OutOfMemory { device, bytes } if device == Device::CPU => {
+                Self::OutOfMemory(bytes)
+            }
+            error => Self::Device(error),
+        }
+    }
 }
 
 impl From<OutOfMemory> for TensorError {

@@ -6,6 +6,7 @@ use smallvec::SmallVec;
 
 use super::TensorError;
 use super::error::ensure_shape;
+use crate::device::{Axis, Step};
 
 /// The most dimensions that a tensor may have, as in PyTorch and NumPy.
 pub(crate) const MAX_DIMS: usize = 64;
@@ -173,54 +174,29 @@ impl Layout {
         Self::from_axes(axes, self.offset).expect("a part of a valid layout")
     }
 
-    /// The length of the contiguous runs that [`Self::for_each_run`] visits.
-    pub(crate) fn run_len(&self) -> usize {
-        self.inner_run().1
-    }
-
-    /// Visits the start of each contiguous run, in the order of the elements.
-    #[inline]
-    pub(crate) fn for_each_run(&self, mut visit: impl FnMut(usize)) {
-        if self.shape().contains(&0) {
-            return;
-        }
-        let mut outer: SmallVec<[_; 4]> = self
-            .axes()
-            .take(self.inner_run().0)
-            .map(|(size, stride)| (size, stride, 0))
-            .collect();
-        let (count, step, _) = outer.pop().unwrap_or((1, 0, 0));
-        let mut start = self.offset;
-        'rows: loop {
-            (0..count).for_each(|index| visit(start + index * step));
-            for (size, stride, index) in outer.iter_mut().rev() {
-                if *index + 1 < *size {
-                    (*index, start) = (*index + 1, start + *stride);
-                    continue 'rows;
-                }
-                (*index, start) = (0, start - *index * *stride);
+    /// The copy of the elements, of `size` bytes each, to a place that starts at byte `to`. There they
+    /// follow one another if `compact`, and keep their distances if not.
+    pub(crate) fn step(&self, size: usize, to: usize, compact: bool) -> Step {
+        let (outer, run) = self.inner_run();
+        // Only the strides of an empty layout, which are never used, can be that large.
+        let axis = |(count, stride): (usize, usize)| Axis {
+            count,
+            from: stride.saturating_mul(size),
+            to: stride.saturating_mul(size),
+        };
+        let repeats = |&(count, _): &(usize, usize)| count != 1;
+        let mut axes: Vec<_> = self.axes().take(outer).filter(repeats).map(axis).collect();
+        if compact {
+            let mut inside = run * size;
+            for axis in axes.iter_mut().rev() {
+                (axis.to, inside) = (inside, inside * axis.count);
             }
-            return;
         }
-    }
-
-    /// Copies the elements, of `size` bytes each, from `storage` to `out` in order.
-    pub(crate) fn gather(&self, size: usize, storage: &[u8], out: &mut [u8]) {
-        // With a constant length the copy of a short run compiles to one move.
-        #[inline(always)]
-        fn by_runs(layout: &Layout, size: usize, run: usize, storage: &[u8], out: &mut [u8]) {
-            let mut written = 0;
-            layout.for_each_run(|start| {
-                out[written..][..run].copy_from_slice(&storage[start * size..][..run]);
-                written += run;
-            });
-        }
-        match self.run_len() * size {
-            1 => by_runs(self, size, 1, storage, out),
-            2 => by_runs(self, size, 2, storage, out),
-            4 => by_runs(self, size, 4, storage, out),
-            8 => by_runs(self, size, 8, storage, out),
-            run => by_runs(self, size, run, storage, out),
+        Step {
+            from: self.offset * size,
+            to,
+            run: run * size,
+            axes,
         }
     }
 }

@@ -14,7 +14,7 @@ use error::ensure_shape;
 pub(crate) use handle::Handle;
 pub(crate) use layout::Layout;
 
-use crate::device::{self, Device, Storage};
+use crate::device::{self, Device, Extent, Storage};
 use crate::memory::Buffer;
 
 /// An n-dimensional array that can travel in calls. It carries data, and does no arithmetic.
@@ -232,6 +232,7 @@ impl Tensor {
             .get_mut()
             .is_some_and(|view| view.storage.bytes_mut().is_some());
         if !writable || !self.is_contiguous() {
+            self.view.host_bytes()?;
             *self = self.copy()?;
         }
         let view = self.view.make_mut();
@@ -254,6 +255,7 @@ impl Tensor {
     /// Copies the elements out in row-major order, whatever the strides.
     pub fn to_vec<T: Element>(&self) -> Result<Vec<T>, TensorError> {
         self.check_dtype::<T>()?;
+        self.view.host_bytes()?;
         Ok(self.contiguous()?.as_slice()?.to_vec())
     }
 
@@ -276,22 +278,31 @@ impl Tensor {
         }
     }
 
-    /// This tensor on `device`, with the same strides. It is copied only if it lies elsewhere.
+    /// This tensor on `device`. If it lies elsewhere it is copied, and the copy is contiguous. A copy to
+    /// or from the host blocks this thread until the tensor is ready and the copy is done.
     pub fn to_device(&self, device: Device) -> Result<Self, TensorError> {
-        Self::new(
-            device::transfer(&self.view.storage, device)?,
-            self.view.dtype,
-            self.view.layout.clone(),
-        )
+        if self.device() == device {
+            return Ok(self.clone());
+        }
+        let source = self.contiguous()?;
+        let (storage, range) = (source.storage().clone(), source.view.byte_span());
+        let copy = device::transfer(Extent { storage, range }, device)?;
+        Self::filling(copy, self.view.dtype, self.shape())
     }
 
-    fn copy(&self) -> Result<Self, TensorError> {
-        let storage = self.view.host_bytes()?;
-        let mut buffer = Buffer::scratch(self.numel() * self.view.dtype.size())?;
-        self.view
-            .layout
-            .gather(self.view.dtype.size(), storage, buffer.as_mut_slice());
-        Self::filling(Storage::host(buffer), self.view.dtype, self.shape())
+    /// A plug-in's memory, if it is of type `M` and this is the only tensor that is a view of it.
+    pub fn device_memory_mut<M: device::DeviceMemory>(&mut self) -> Option<&mut M> {
+        self.view.get_mut()?.storage.device_memory_mut()
+    }
+
+    /// A contiguous tensor of the same elements on the same device, in a storage of its own.
+    pub fn copy(&self) -> Result<Self, TensorError> {
+        let (size, dtype) = (self.view.dtype.size(), self.view.dtype);
+        let steps = (self.numel() > 0).then(|| self.view.layout.step(size, 0, true));
+        let copy = self
+            .storage()
+            .gather(steps.as_slice(), self.numel() * size)?;
+        Self::filling(copy, dtype, self.shape())
     }
 
     fn check_dtype<T: Element>(&self) -> Result<(), TensorError> {

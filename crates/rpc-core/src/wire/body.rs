@@ -1,7 +1,8 @@
 //! A message as bytes: its payload, its storages and the views of them.
 //!
 //! Small storages lie in the body. Large ones are attachments, which travel beside the frame and
-//! become the received tensors' storage with no further copy.
+//! become the received tensors' storage with no further copy. Those that leave from a device, or
+//! arrive on one, are in parcels.
 
 use std::ops::Range;
 
@@ -10,8 +11,9 @@ use bytes::BufMut;
 use smallvec::SmallVec;
 
 use super::message::{Contents, Message};
+use super::parcel::{Bound, Parcel};
 use super::{Malformed, spans, take};
-use crate::device::Storage;
+use crate::device::{DeviceMap, Extent, Storage};
 use crate::error::CallErrorKind;
 use crate::memory::{Buffer, OutOfMemory};
 use crate::tensor::{DType, Handle, Tensor, TensorError, View};
@@ -26,12 +28,19 @@ pub(crate) const MAX_ATTACHMENTS: usize = 4096;
 pub(crate) struct Attachment {
     pub(crate) storage: Storage,
     range: Range<usize>,
+    /// Whether the storage is a converter's, which may be kept and dropped anywhere though it is foreign.
+    pub(super) lent: bool,
 }
 
 impl Attachment {
     #[inline]
     pub(crate) fn new(storage: Storage, range: Range<usize>) -> Self {
-        Self { storage, range }
+        let lent = false;
+        Self {
+            storage,
+            range,
+            lent,
+        }
     }
 
     pub(crate) fn whole(buffer: Buffer) -> Self {
@@ -57,12 +66,9 @@ impl Attachment {
         self.len() == self.storage.len()
     }
 
-    /// Foreign bytes must be copied before the call returns: they may change afterwards, and dropping
-    /// their owner runs user code, which the agent's threads and locks are no place for.
+    /// Whether the bytes must be copied before the call returns.
     pub(crate) fn is_foreign(&self) -> bool {
-        self.storage
-            .buffer()
-            .is_some_and(|buffer| !buffer.is_writable())
+        !self.lent && self.storage.is_foreign()
     }
 
     /// Replaces the bytes by a private copy of them.
@@ -81,12 +87,18 @@ struct Descriptor {
     first: u32,
     dtype: u8,
     ndim: u8,
-    /// Not zero if the storage is the frame's next attachment.
-    attached: u16,
+    /// [`INLINE`], [`BESIDE`], or [`FIRST_PARCEL`] plus the index of a parcel that it is the next of.
+    carrier: u16,
     offset: u64,
     /// How many bytes of storage follow.
     len: u64,
 }
+
+/// The storage's bytes follow its descriptor.
+const INLINE: u16 = 0;
+/// The storage is the frame's next attachment.
+const BESIDE: u16 = 1;
+const FIRST_PARCEL: u16 = 2;
 
 /// The lengths of the payload and of the table of tensors, with which a body starts.
 type Counts = [u64; 2];
@@ -95,7 +107,7 @@ type Counts = [u64; 2];
 #[derive(Clone, Default)]
 struct Place {
     first: u32,
-    attached: bool,
+    carrier: u16,
     offset: usize,
     /// Which bytes of its storage it brings along. Only the first tensor of a storage brings any.
     bytes: Range<usize>,
@@ -110,7 +122,7 @@ pub(super) struct Body<'a> {
     places: Vec<Place>,
     /// The size of the body itself.
     pub(super) len: usize,
-    /// The size of its attachments.
+    /// The size of its attachments and parcels.
     pub(super) attached: usize,
 }
 
@@ -128,7 +140,12 @@ impl<'a> Body<'a> {
     }
 
     #[inline(always)]
-    pub(super) fn plan(&mut self) -> Result<(), CallErrorKind> {
+    pub(super) fn plan(
+        &mut self,
+        map: &DeviceMap,
+        bound: Bound,
+        parcels: &mut Vec<Parcel>,
+    ) -> Result<(), CallErrorKind> {
         let places = match &mut self.message.tensors[..] {
             [] => return Ok(()),
             [tensor] => {
@@ -142,12 +159,21 @@ impl<'a> Body<'a> {
         };
         // One is kept for the body itself.
         let mut attachments_left = MAX_ATTACHMENTS - 1;
-        for (tensor, place) in self.message.tensors.iter().zip(places) {
+        for (index, (tensor, place)) in (0..).zip(self.message.tensors.iter().zip(places)) {
+            let (storage, len) = (tensor.storage(), place.bytes.len());
+            if (!map.is_empty() || storage.as_bytes().is_none()) && place.first == index {
+                let (storage, range) = (storage.clone(), place.bytes.clone());
+                let parcel = Parcel::sort(Extent { storage, range }, map, bound, parcels)?;
+                place.carrier = parcel.map_or(INLINE, |index| FIRST_PARCEL + index);
+            }
+            if place.carrier == INLINE && len >= ATTACHED && attachments_left > 0 {
+                (place.carrier, attachments_left) = (BESIDE, attachments_left - 1);
+            }
             self.len += size_of::<Descriptor>() + size_of_val(tensor.view.layout.dims());
-            place.attached = place.bytes.len() >= ATTACHED && attachments_left > 0;
-            attachments_left -= usize::from(place.attached);
-            self.attached += if place.attached { place.bytes.len() } else { 0 };
-            self.len += if place.attached { 0 } else { place.bytes.len() };
+            match place.carrier {
+                INLINE => self.len += len,
+                _ => self.attached += len,
+            }
         }
         Ok(())
     }
@@ -170,18 +196,19 @@ impl<'a> Body<'a> {
                 dtype,
                 layout,
             } = &*tensor.view;
-            let bytes = match place.attached {
-                true => {
+            let bytes = match place.carrier {
+                INLINE => &storage.as_bytes().unwrap_or_default()[place.bytes.clone()],
+                BESIDE => {
                     attachments.push(Attachment::new(storage.clone(), place.bytes.clone()));
                     &[]
                 }
-                false => &storage.as_bytes().unwrap_or_default()[place.bytes.clone()],
+                _ => &[],
             };
             out.put_slice(bytemuck::bytes_of(&Descriptor {
                 first: place.first,
                 dtype: *dtype as u8,
                 ndim: layout.shape().len() as u8,
-                attached: place.attached.into(),
+                carrier: place.carrier,
                 offset: place.offset as u64,
                 len: bytes.len() as u64,
             }));
@@ -194,7 +221,6 @@ impl<'a> Body<'a> {
 /// The place of a tensor that shares its storage with no other in the message.
 #[inline(always)]
 fn alone(tensor: &mut Tensor, first: u32) -> Result<Place, TensorError> {
-    tensor.view.host_bytes()?;
     let (bytes, offset) = match tensor.is_contiguous() {
         true => (tensor.view.byte_span(), 0),
         false => (
@@ -204,7 +230,7 @@ fn alone(tensor: &mut Tensor, first: u32) -> Result<Place, TensorError> {
     };
     Ok(Place {
         first,
-        attached: false,
+        carrier: INLINE,
         offset,
         bytes,
     })
@@ -238,9 +264,7 @@ fn together(tensors: &mut [Tensor]) -> Result<Vec<Place>, TensorError> {
 fn unsendable(error: TensorError) -> CallErrorKind {
     match error {
         TensorError::OutOfMemory(_) => CallErrorKind::OutOfMemory(error.to_string()),
-        TensorError::NotOnHost(device) => CallErrorKind::Encode(format!(
-            "a {device} tensor cannot travel: call to_device(Device::CPU) first"
-        )),
+        TensorError::Device(error) => error.into(),
         _ => CallErrorKind::Encode(error.to_string()),
     }
 }
@@ -250,6 +274,7 @@ fn unsendable(error: TensorError) -> CallErrorKind {
 pub(super) fn read(
     mut body: &[u8],
     attachments: Vec<Storage>,
+    parcels: &mut [std::vec::IntoIter<Storage>],
 ) -> Result<Result<Message, OutOfMemory>, Malformed> {
     let [payload_len, count]: Counts =
         bytemuck::pod_read_unaligned(take(&mut body, size_of::<Counts>())?);
@@ -277,16 +302,24 @@ pub(super) fn read(
                     .get(first as usize)
                     .map(|first| first.storage().clone()),
             )?,
-            Descriptor { attached: 0, .. } => match Handle::copy_of(bytes, dtype) {
+            Descriptor {
+                carrier: INLINE, ..
+            } => match Handle::copy_of(bytes, dtype) {
                 Ok(handle) => handle,
                 Err(error) => return Ok(Err(error)),
             },
-            _ => over(attachments.next())?,
+            Descriptor {
+                carrier: BESIDE, ..
+            } => over(attachments.next())?,
+            Descriptor { carrier, .. } => {
+                let parcel = parcels.get_mut(usize::from(carrier - FIRST_PARCEL));
+                over(parcel.and_then(Iterator::next))?
+            }
         };
         let tensor = Tensor::from_wire(handle, dims, descriptor.offset as usize);
         tensors.push(tensor.ok_or(Malformed("a tensor does not fit its storage"))?);
     }
-    if !body.is_empty() || attachments.next().is_some() {
+    if !body.is_empty() || attachments.len() > 0 || parcels.iter().any(|rest| rest.len() > 0) {
         return Err(Malformed("it has bytes left over"));
     }
     Ok(Ok(message))

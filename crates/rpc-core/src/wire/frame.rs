@@ -1,16 +1,14 @@
 //! The frame: a fixed header, a function's name and metadata if it is a request, and a body.
 
-use std::collections::BTreeMap;
 use std::mem::offset_of;
-use std::sync::Arc;
 use std::thread::LocalKey;
 
 use bytemuck::{CheckedBitPattern, NoUninit};
 
 use super::body::{self, Attachment, Body};
 use super::recycled::{Recycle, Recycled, Spares};
-use super::{Malformed, Message, take};
-use crate::device::Storage;
+use super::{Bound, Malformed, Message, Metadata, Parcel, take};
+use crate::device::{DeviceError, DeviceMap, Storage};
 use crate::error::CallErrorKind;
 use crate::memory::{Buffer, OutOfMemory};
 
@@ -43,14 +41,23 @@ pub(crate) enum Kind {
     Census,
     /// The sender is leaving; the body says whether its group is done.
     Goodbye,
+    /// The body describes one parcel of an earlier frame, and may claim it.
+    Parcel,
+    /// The body is a piece of a parcel that travels through the host.
+    Piece,
+    /// A piece has been dealt with. In place of a call, the header has its size.
+    Taken,
+    /// An earlier frame's parcels will not all come. The body is why.
+    Lost,
+    /// For the plug-in that has the frame's name as its kind. The body is its bytes, as they are.
+    Note,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, NoUninit, CheckedBitPattern)]
 #[repr(C)]
 pub(crate) struct Header {
     pub(crate) kind: Kind,
-    /// Whether the call is to run on even if its link ends.
-    pub(crate) detached: bool,
+    flags: u8,
     /// How many calls this one is nested in.
     pub(crate) depth: u16,
     name_len: u16,
@@ -62,11 +69,35 @@ pub(crate) struct Header {
 }
 
 impl Header {
+    /// The call is to run on even if its link ends.
+    pub(crate) const DETACHED: u8 = 1;
+    /// The message has parcels, which follow in frames of their own.
+    pub(crate) const PARCELS: u8 = 2;
+
+    /// Which way its message goes, if it is a call's.
+    #[inline]
+    pub(crate) fn bound(&self) -> Bound {
+        match self.kind {
+            Kind::Request => Bound::Out,
+            _ => Bound::Back,
+        }
+    }
+
+    #[inline]
+    pub(crate) fn has(&self, flag: u8) -> bool {
+        self.flags & flag != 0
+    }
+
+    #[inline]
+    pub(crate) fn set(&mut self, flag: u8, on: bool) {
+        self.flags |= if on { flag } else { 0 };
+    }
+
     #[inline]
     pub(crate) fn new(kind: Kind, call: u64) -> Self {
         Self {
             kind,
-            detached: false,
+            flags: 0,
             depth: 0,
             name_len: 0,
             metadata_len: 0,
@@ -76,26 +107,12 @@ impl Header {
     }
 }
 
-/// Small pairs of strings that travel with a call, and with the calls nested in it.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Metadata(Option<Arc<BTreeMap<String, String>>>);
-
-impl Metadata {
-    pub(crate) fn get(&self, key: &str) -> Option<&str> {
-        self.0.as_ref()?.get(key).map(String::as_str)
-    }
-
-    pub(crate) fn insert(&mut self, key: String, value: String) {
-        Arc::make_mut(self.0.get_or_insert_default()).insert(key, value);
-    }
-
-    /// Adds the pairs of `parent` whose keys this one lacks.
-    pub(crate) fn inherit(&mut self, parent: &Self) {
-        let own = std::mem::replace(self, parent.clone());
-        for (key, value) in own.0.map(Arc::unwrap_or_clone).unwrap_or_default() {
-            self.insert(key, value);
-        }
-    }
+/// What holds for all messages in one direction of a call.
+#[derive(Clone, Copy)]
+pub(crate) struct Terms<'a> {
+    /// The largest message, in bytes.
+    pub(crate) limit: usize,
+    pub(crate) map: &'a DeviceMap,
 }
 
 /// A frame on its way out.
@@ -105,6 +122,8 @@ pub(crate) type Frame = Recycled<Parts>;
 pub(crate) struct Parts {
     pub(crate) bytes: Vec<u8>,
     pub(crate) attachments: Vec<Attachment>,
+    /// They are taken out before a link sees the frame.
+    pub(crate) parcels: Vec<Parcel>,
 }
 
 thread_local! {
@@ -119,6 +138,7 @@ impl Recycle for Parts {
     fn clear(&mut self) -> bool {
         self.bytes.clear();
         self.attachments.clear();
+        self.parcels.clear();
         self.attachments.capacity() <= 16
     }
 }
@@ -135,33 +155,54 @@ impl Frame {
 
     /// A frame of the protocol's own, which no limit of the user's applies to.
     pub(crate) fn control(kind: Kind, call: u64, value: &impl serde::Serialize) -> Self {
-        let message = Message::encode(value).expect("the protocol's values can be encoded");
-        Self::pack(
-            Header::new(kind, call),
-            "",
-            &Metadata::default(),
-            message,
-            usize::MAX,
-        )
-        .unwrap_or_else(|error| Self::control(Kind::Failure, call, &error.ran(true)))
+        Self::try_control(Header::new(kind, call), value)
+            .unwrap_or_else(|error| Self::control(Kind::Failure, call, &error.ran(true)))
     }
 
-    /// A frame for a message of at most `limit` bytes.
+    /// As [`Self::control`]. Any tensors in `value` are the protocol's too, and are never copied for safety.
+    pub(crate) fn try_control(
+        header: Header,
+        value: &impl serde::Serialize,
+    ) -> Result<Self, CallErrorKind> {
+        let message = Message::encode(value).expect("the protocol's values can be encoded");
+        let (limit, map) = (usize::MAX, &DeviceMap::default());
+        let terms = Terms { limit, map };
+        let mut frame = Self::pack(header, "", &Metadata::default(), message, terms)?;
+        (frame.attachments.iter_mut()).for_each(|attachment| attachment.lent = true);
+        Ok(frame)
+    }
+
+    /// A note of the plug-in for one kind of device.
+    pub(crate) fn note(kind: &str, note: &[u8]) -> Self {
+        let mut header = Header::new(Kind::Note, 0);
+        header.name_len = kind.len() as u16;
+        let mut frame = Self::default();
+        for part in [bytemuck::bytes_of(&header), kind.as_bytes(), note] {
+            frame.bytes.extend_from_slice(part);
+        }
+        frame
+    }
+
+    /// A frame for a message. Its tensors on devices are taken as the current streams will leave them.
     #[inline]
     pub(crate) fn pack(
         mut header: Header,
         name: &str,
         metadata: &Metadata,
         mut message: Message,
-        limit: usize,
+        Terms { limit, map }: Terms<'_>,
     ) -> Result<Self, CallErrorKind> {
-        let metadata = metadata.0.as_ref().map_or_else(Vec::new, |pairs| {
-            rmp_serde::to_vec(&**pairs).expect("strings can be encoded")
-        });
+        let metadata = metadata.to_bytes();
         header.name_len = short_length("the function's name", name.len(), MAX_NAME)?;
         header.metadata_len = short_length("the metadata", metadata.len(), MAX_METADATA)?;
+        let mut frame = Self::default();
+        let Parts {
+            bytes,
+            attachments,
+            parcels,
+        } = &mut *frame;
         let mut body = Body::new(&mut message.0);
-        body.plan()?;
+        body.plan(map, header.bound(), parcels)?;
         let size = body.len + body.attached;
         if size > limit {
             return Err(CallErrorKind::TooLarge { size, limit });
@@ -171,8 +212,8 @@ impl Frame {
         } else {
             0
         };
-        let mut frame = Self::default();
-        let Parts { bytes, attachments } = &mut *frame;
+        header.set(Header::PARCELS, !parcels.is_empty());
+        parcels.iter_mut().try_for_each(Parcel::capture)?;
         bytes.reserve_exact(HEADER + name.len() + metadata.len() + inline);
         bytes.extend_from_slice(bytemuck::bytes_of(&header));
         bytes.extend_from_slice(name.as_bytes());
@@ -196,9 +237,23 @@ impl Frame {
         set(offset_of!(Header, remaining), remaining);
     }
 
+    pub(crate) fn header(&self) -> Header {
+        bytemuck::checked::pod_read_unaligned(&self.bytes[..HEADER])
+    }
+
+    /// Whether the frame is all that there is of its message.
+    #[inline]
+    pub(crate) fn is_alone(&self) -> bool {
+        self.attachments.is_empty() && self.parcels.is_empty()
+    }
+
+    /// The bytes that travel beside the frame.
     #[inline]
     pub(crate) fn attached(&self) -> usize {
-        self.attachments.iter().map(Attachment::len).sum()
+        let attachments = self.attachments.iter().map(Attachment::len);
+        attachments
+            .chain(self.parcels.iter().map(Parcel::len))
+            .sum()
     }
 
     /// Copies the foreign attachments, for a frame that is kept beyond its call.
@@ -226,6 +281,15 @@ impl From<OutOfMemory> for CallErrorKind {
     }
 }
 
+impl From<DeviceError> for CallErrorKind {
+    fn from(error: DeviceError) -> Self {
+        match error {
+            DeviceError::OutOfMemory { .. } => Self::OutOfMemory(error.to_string()),
+            _ => Self::Device(error.to_string()),
+        }
+    }
+}
+
 /// A frame that has come in, checked up to its body.
 pub(crate) struct Parsed<'a> {
     pub(crate) header: Header,
@@ -240,14 +304,11 @@ impl<'a> Parsed<'a> {
         let header: Header = bytemuck::checked::try_pod_read_unaligned(take(&mut bytes, HEADER)?)
             .map_err(|_| Malformed("its header is of no known kind"))?;
         let name = take(&mut bytes, header.name_len.into())?;
-        let metadata = match take(&mut bytes, header.metadata_len.into())? {
-            [] => None,
-            pairs => Some(rmp_serde::from_slice(pairs).map_err(|_| Malformed("bad metadata"))?),
-        };
+        let metadata = Metadata::from_bytes(take(&mut bytes, header.metadata_len.into())?)?;
         Ok(Self {
             header,
             name,
-            metadata: Metadata(metadata),
+            metadata,
             body: bytes,
         })
     }
@@ -259,11 +320,12 @@ impl Message {
     pub(crate) fn unpack(
         body: &[u8],
         mut attachments: Vec<Storage>,
+        parcels: &mut [std::vec::IntoIter<Storage>],
     ) -> Result<Result<Self, OutOfMemory>, Malformed> {
         if !body.is_empty() {
-            return body::read(body, attachments);
+            return body::read(body, attachments, parcels);
         }
         let beside = attachments.pop().ok_or(Malformed("it has no body"))?;
-        body::read(beside.as_bytes().unwrap_or_default(), attachments)
+        body::read(beside.as_bytes().unwrap_or_default(), attachments, parcels)
     }
 }

@@ -13,6 +13,7 @@ use serde_bytes::ByteArray;
 
 use super::depth;
 use super::recycled::{Recycle, Recycled, Spares};
+use crate::device::Storage;
 use crate::error::{CallErrorKind, Failure};
 use crate::tensor::Tensor;
 
@@ -51,6 +52,13 @@ impl Recycle for Contents {
 }
 
 impl Message {
+    /// The storages of its tensors that are not in host memory. One may come more than once.
+    #[inline]
+    pub(crate) fn on_devices(&self) -> impl Iterator<Item = &Storage> {
+        let storages = self.0.tensors.iter().map(Tensor::storage);
+        storages.filter(|storage| storage.as_bytes().is_none())
+    }
+
     /// Whether the value is a tuple or `()`, as a function's arguments are.
     pub(crate) fn is_tuple(&self) -> bool {
         let marker = self.0.payload.first().map(|&byte| Marker::from_u8(byte));

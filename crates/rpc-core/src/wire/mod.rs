@@ -7,12 +7,16 @@ mod body;
 mod depth;
 mod frame;
 mod message;
+mod metadata;
+mod parcel;
 mod recycled;
 mod spans;
 
 pub(crate) use body::{Attachment, MAX_ATTACHMENTS};
-pub(crate) use frame::{Frame, Header, Kind, MAX_FRAME, Metadata, Parsed};
+pub(crate) use frame::{Frame, Header, Kind, MAX_FRAME, Parsed, Terms};
 pub use message::Message;
+pub(crate) use metadata::Metadata;
+pub(crate) use parcel::{Bound, Parcel};
 
 /// Why bytes from a peer were refused. It costs the link that they came on.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]

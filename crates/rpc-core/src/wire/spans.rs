@@ -8,8 +8,6 @@ use std::ops::Range;
 
 use smallvec::SmallVec;
 
-use crate::device::Storage;
-use crate::memory::Buffer;
 use crate::tensor::{Layout, TensorError, View};
 
 /// A span up to this size keeps its strides however little of it is covered.
@@ -20,7 +18,6 @@ const ANY_ELEMENT: usize = 16;
 /// The bytes to send for `views`, which share a storage. It may give them another storage, and leaves
 /// their offsets counting from the start of those bytes.
 pub(super) fn select(views: &mut [&mut View]) -> Result<Range<usize>, TensorError> {
-    views[0].host_bytes()?;
     match without_gaps(views) {
         Some(range) => {
             views
@@ -62,23 +59,6 @@ fn without_gaps(views: &mut [&mut View]) -> Option<Range<usize>> {
     Some(covered.unwrap_or(0..0))
 }
 
-/// One copy into the new storage.
-enum Step {
-    /// These elements keep their distances; byte `from` of the old storage goes to byte `to`.
-    InPlace {
-        elements: Layout,
-        size: usize,
-        from: usize,
-        to: usize,
-    },
-    /// These elements go one after another from byte `to` on.
-    Compacted {
-        elements: Layout,
-        size: usize,
-        to: usize,
-    },
-}
-
 /// Builds a new storage that holds the views, which are sorted, and zeros.
 fn rebuild(all: &mut [&mut View]) -> Result<Range<usize>, TensorError> {
     let source = all[0].storage.clone();
@@ -104,20 +84,16 @@ fn rebuild(all: &mut [&mut View]) -> Result<Range<usize>, TensorError> {
         for equal in group.chunk_by_mut(|a, b| key(a) == key(b)) {
             let size = equal[0].dtype.size();
             if keep {
-                let (elements, from) = (equal[0].layout.footprint(), span.start);
-                steps.push(Step::InPlace {
-                    elements,
-                    size,
-                    from,
-                    to,
-                });
+                let (from, start) = (span.start, equal[0].byte_span().start);
+                let elements = equal[0].layout.footprint();
+                steps.push(elements.step(size, start - from + to, false));
                 equal.iter_mut().for_each(|view| shift(view, from, to));
                 len = to + span.len();
             } else {
                 let to = len.next_multiple_of(ANY_ELEMENT);
                 let (elements, layout) = compact(&equal[0].layout, to / size)?;
                 len = to + elements.numel() * size;
-                steps.push(Step::Compacted { elements, size, to });
+                steps.push(elements.step(size, to, true));
                 equal
                     .iter_mut()
                     .for_each(|view| view.layout = layout.clone());
@@ -125,29 +101,7 @@ fn rebuild(all: &mut [&mut View]) -> Result<Range<usize>, TensorError> {
         }
     }
 
-    let source = source.as_bytes().expect("checked to be on the host");
-    let mut buffer = Buffer::zeros(len)?;
-    let target = buffer.as_mut_slice();
-    for step in steps {
-        match step {
-            Step::InPlace {
-                elements,
-                size,
-                from,
-                to,
-            } => {
-                let run = elements.run_len() * size;
-                elements.for_each_run(|start| {
-                    let start = start * size;
-                    target[start - from + to..][..run].copy_from_slice(&source[start..][..run]);
-                });
-            }
-            Step::Compacted { elements, size, to } => {
-                elements.gather(size, source, &mut target[to..])
-            }
-        }
-    }
-    let storage = Storage::host(buffer);
+    let storage = source.gather(&steps, len)?;
     all.iter_mut()
         .for_each(|view| view.storage = storage.clone());
     Ok(0..len)
@@ -205,9 +159,8 @@ fn overlap(views: &[&mut View]) -> bool {
     }
     let mut runs = Vec::new();
     for view in distinct(views) {
-        let (elements, size) = (view.layout.footprint(), view.dtype.size());
-        let run = elements.run_len();
-        elements.for_each_run(|start| runs.push((start * size, (start + run) * size)));
+        let step = view.layout.footprint().step(view.dtype.size(), 0, false);
+        step.for_each_run(|start, _| runs.push((start, start + step.run)));
     }
     runs.sort_unstable();
     runs.windows(2).any(|pair| pair[1].0 < pair[0].1)

@@ -12,6 +12,15 @@ use crate::error::CallErrorKind;
 use crate::memory::Buffer;
 use crate::tensor::{DType, Tensor};
 
+fn terms(limit: usize) -> Terms<'static> {
+    static NO_MAP: std::sync::LazyLock<crate::DeviceMap> =
+        std::sync::LazyLock::new(Default::default);
+    Terms {
+        limit,
+        map: &NO_MAP,
+    }
+}
+
 fn pack(value: &impl Serialize) -> Frame {
     let message = Message::encode(value).unwrap();
     Frame::pack(
@@ -19,7 +28,7 @@ fn pack(value: &impl Serialize) -> Frame {
         "",
         &Metadata::default(),
         message,
-        usize::MAX,
+        terms(usize::MAX),
     )
     .unwrap()
 }
@@ -32,7 +41,7 @@ fn received(frame: &Frame) -> Vec<Storage> {
 fn unpack<T: DeserializeOwned>(frame: &Frame) -> Result<T, String> {
     assert!(frame.bytes.len() <= MAX_FRAME && frame.attachments.len() <= MAX_ATTACHMENTS);
     let body = Parsed::new(&frame.bytes).unwrap().body;
-    Message::unpack(body, received(frame))
+    Message::unpack(body, received(frame), &mut [])
         .unwrap()
         .unwrap()
         .decode()
@@ -109,7 +118,7 @@ proptest! {
         }
         let len = cut.map_or(usize::MAX, |cut| cut.index(frame.bytes.len()));
         frame.bytes.truncate(len);
-        let message = Parsed::new(&frame.bytes).and_then(|parsed| Message::unpack(parsed.body, received(&frame)));
+        let message = Parsed::new(&frame.bytes).and_then(|parsed| Message::unpack(parsed.body, received(&frame), &mut []));
         if let Ok(Ok(message)) = message {
             prop_assert!(cut.is_none(), "a frame that was cut short passed");
             prop_assert!(message.0.tensors.iter().all(|view| view.view.byte_span().end <= view.storage().len()));
@@ -267,7 +276,7 @@ fn what_is_over_a_limit_is_refused_before_it_is_sent() {
             name,
             metadata,
             message,
-            limit,
+            terms(limit),
         )
         .err()
     };

@@ -98,7 +98,9 @@ pub enum RosterError {
     #[error("a group cannot have {world_size} workers: set WORLD_SIZE to 1 to {MAX_WORLD_SIZE}")]
     InvalidSize { world_size: u32 },
     /// The worker's addresses take too much room.
-    #[error("worker {name:?} has {size} bytes of addresses; the limit is {MAX_CONTACT_BYTES}")]
+    #[error(
+        "worker {name:?} has {size} bytes of addresses and device maps; the limit is {MAX_CONTACT_BYTES}"
+    )]
     ContactTooLarge { name: String, size: usize },
     /// Two workers want one name.
     #[error(

@@ -29,7 +29,7 @@ use crate::{Secret, Store, nonce};
 /// The most workers in a group.
 pub const MAX_WORLD_SIZE: u32 = 1 << 16;
 /// The longest [`Claim::contact`], in bytes.
-pub const MAX_CONTACT_BYTES: usize = 16 << 10;
+pub const MAX_CONTACT_BYTES: usize = 256 << 10;
 
 /// What a worker asks of the group.
 #[derive(Clone, Debug, PartialEq, Eq)]

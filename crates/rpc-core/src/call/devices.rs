@@ -1,0 +1,88 @@
+//! The devices of an agent, and the streams that its calls have on them.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use crate::device::{Converter, Device, DeviceError, Storage, Streams, converter_of};
+use crate::wire::Message;
+
+/// Those that the agent uses, by kind. The CPU is not among them.
+pub(super) struct Devices(Vec<(&'static dyn Converter, Arc<[Device]>)>);
+
+impl Devices {
+    /// They must have been opened.
+    pub(super) fn new(devices: &BTreeSet<Device>) -> Self {
+        let devices: Vec<_> = devices.iter().copied().collect();
+        let kinds = devices.chunk_by(|a, b| a.kind() == b.kind());
+        let with_converter =
+            |kind: &[Device]| (converter_of(kind[0]).expect("opened"), kind.into());
+        Self(kinds.map(with_converter).collect())
+    }
+
+    #[inline]
+    pub(super) fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub(super) fn all(&self) -> impl Iterator<Item = Device> {
+        self.0.iter().flat_map(|(_, kind)| kind.iter().copied())
+    }
+
+    pub(super) fn of_kind(&self, kind: &str) -> Arc<[Device]> {
+        let found = self.0.iter().find(|known| known.0.kind() == kind);
+        found
+            .map(|(_, devices)| devices.clone())
+            .unwrap_or_default()
+    }
+
+    /// The streams for a handler with these arguments.
+    #[inline(never)]
+    pub(super) fn streams_for(&self, arguments: &Message) -> Option<CallStreams> {
+        let of_kind = |(converter, devices): &(&dyn Converter, _)| {
+            converter.streams(devices, storages_of(*converter, arguments))
+        };
+        let streams = self.0.iter().filter_map(of_kind);
+        let nested = streams.reduce(|outer, inner| Box::new(Nested(outer, inner)));
+        nested.map(CallStreams)
+    }
+
+    /// Makes this thread's current streams follow the tensors of a result.
+    #[inline(never)]
+    pub(super) fn acquire(&self, result: &Message) -> Result<(), DeviceError> {
+        self.0.iter().try_for_each(
+            |&(converter, _)| match &storages_of(converter, result)[..] {
+                [] => Ok(()),
+                storages => converter.acquire(storages),
+            },
+        )
+    }
+}
+
+fn storages_of(converter: &dyn Converter, message: &Message) -> Vec<Storage> {
+    let is_its = |storage: &&Storage| storage.device().kind() == converter.kind();
+    message.on_devices().filter(is_its).cloned().collect()
+}
+
+/// A handler's streams, on all kinds of device.
+pub(super) struct CallStreams(Box<dyn Streams>);
+
+impl CallStreams {
+    /// Runs `work` with `streams`, if there are any, as the current ones.
+    #[inline(always)]
+    pub(super) fn enter<T>(streams: Option<&Self>, work: impl FnOnce() -> T) -> T {
+        let Some(Self(streams)) = streams else {
+            return work();
+        };
+        let (mut work, mut result) = (Some(work), None);
+        streams.enter(&mut || result = work.take().map(|work| work()));
+        result.expect("streams run the work once")
+    }
+}
+
+struct Nested(Box<dyn Streams>, Box<dyn Streams>);
+
+impl Streams for Nested {
+    fn enter(&self, work: &mut dyn FnMut()) {
+        self.0.enter(&mut || self.1.enter(work));
+    }
+}
