@@ -1,0 +1,62 @@
+//! Finds the stand-in's shared library, and installs it under the driver's name.
+
+use std::env;
+use std::fs;
+use std::io::{self, Write};
+use std::os::unix::fs::symlink;
+use std::path::{Path, PathBuf};
+
+use memchr::memmem;
+
+const FILE: &str = "librpc_cuda_sim_driver.so";
+const VARIABLE: &str = "RPC_CUDA_SIM_LIBRARY";
+/// cudarc tries this name first, so under any other a real driver could win.
+pub(crate) const DRIVER_NAME: &str = "libcuda.so";
+
+/// The stand-in's shared library: the file that `RPC_CUDA_SIM_LIBRARY` names, or the one that
+/// cargo built for this executable, or one beside it.
+pub fn library() -> io::Result<PathBuf> {
+    if let Some(path) = env::var_os(VARIABLE) {
+        return fs::canonicalize(path);
+    }
+    let executable = env::current_exe()?;
+    // Cargo refreshes the copy in `deps` for every build, and the one above it only for some.
+    let places = ["deps", "../deps", "."].map(|place| executable.with_file_name(place).join(FILE));
+    let found = places.iter().find_map(|path| fs::canonicalize(path).ok());
+    found.ok_or_else(|| {
+        let message = format!("{FILE} is not near {executable:?}: put it there, or set {VARIABLE}");
+        io::Error::new(io::ErrorKind::NotFound, message)
+    })
+}
+
+/// Returns a folder under `parent` with the library as `libcuda.so`, lacking `missing` symbols.
+pub(crate) fn install(parent: &Path, missing: &[String]) -> io::Result<PathBuf> {
+    let folder = parent.join(format!("library-{}", missing.join("-")));
+    let path = folder.join(DRIVER_NAME);
+    fs::create_dir_all(&folder)?;
+    if path.exists() {
+        return Ok(folder);
+    }
+    let installed = match missing {
+        [] => symlink(library()?, path),
+        _ => {
+            let mut file = tempfile::NamedTempFile::new_in(&folder)?;
+            file.write_all(&without(missing, fs::read(library()?)?)?)?;
+            file.persist_noclobber(path).map(drop).map_err(Into::into)
+        }
+    };
+    match installed {
+        Err(error) if error.kind() != io::ErrorKind::AlreadyExists => Err(error),
+        _ => Ok(folder),
+    }
+}
+
+/// Misspells each name in the table of dynamic symbols, which is the first place that has it.
+fn without(symbols: &[String], mut library: Vec<u8>) -> io::Result<Vec<u8>> {
+    for symbol in symbols {
+        let start = memmem::find(&library, format!("\0{symbol}\0").as_bytes());
+        let unknown = || io::Error::other(format!("the stand-in does not export {symbol}"));
+        library[start.ok_or_else(unknown)? + 1] = b'_';
+    }
+    Ok(library)
+}
