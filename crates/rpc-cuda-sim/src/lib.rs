@@ -65,10 +65,13 @@
 //! wrappers in [`Setup::site_wrappers`], or every wait will seem to come from there.
 #![cfg(target_os = "linux")]
 
+mod child;
+pub mod conformance;
 mod gate;
 mod library;
 pub mod probe;
 mod rerun;
+pub mod rig;
 mod sim;
 
 pub use gate::{Gate, Gates};
