@@ -32,6 +32,8 @@ struct State {
     history: History,
     buffers: u64,
     submitted: u64,
+    /// How many pieces of work threads are running now.
+    running: usize,
     halted: bool,
 }
 
@@ -172,7 +174,7 @@ impl Engine {
         self.run_suspects();
     }
 
-    /// Drops all work, present and future, as a broken device does. Every wait then ends at once.
+    /// Drops all queued and future work, as a broken device does, and so ends every wait.
     pub fn halt(&self) {
         let mut state = self.state.lock();
         state.halted = true;
@@ -203,7 +205,9 @@ impl Engine {
                 return;
             };
             let stream = task.stamp.stream;
-            match panic::catch_unwind(AssertUnwindSafe(|| (task.body)(&mut task.footprint))) {
+            let step = panic::catch_unwind(AssertUnwindSafe(|| (task.body)(&mut task.footprint)));
+            self.state.lock().running -= 1;
+            match step {
                 Ok(Step::Done) => self.finish(task),
                 Ok(Step::Blocked) => {
                     blocked.push(stream);
@@ -242,7 +246,8 @@ impl State {
 
     fn has_finished(&self, mark: &Mark) -> bool {
         let finished = |(stream, count)| self.finished.count(stream) >= count;
-        self.halted || mark.counts().all(finished)
+        // Running work may still be using memory that the waiter is about to release.
+        (self.halted && self.running == 0) || mark.counts().all(finished)
     }
 
     /// Takes the newest work of `mark` that can run, since a missing wait shows in that order.
@@ -253,6 +258,7 @@ impl State {
             .filter(|task| self.can_run(&task.stamp))
             .max_by_key(|task| task.serial)?;
         let stream = next.stamp.stream;
+        self.running += 1;
         self.queues[stream.0].tasks.pop_front()
     }
 

@@ -130,15 +130,18 @@ impl History {
         self.suspects.clone()
     }
 
-    /// Forgets what precedes all work to come, and all work whose accesses are yet to be checked.
+    /// Forgets what precedes all work to come, unless work that is yet to run may race with it.
     pub(crate) fn prune(&mut self, host: &Mark) {
         if self.added_since_pruning < 64 {
             return;
         }
         self.added_since_pruning = 0;
         let settled = |entry: &Entry| {
-            let precedes = |work: &Unknown| work.stamp.clock.includes(&entry.stamp);
-            host.includes(&entry.stamp) && self.unknown.iter().all(precedes)
+            let may_race = |work: &Unknown| {
+                work.candidates.contains(&entry.access.buffer)
+                    && !work.stamp.clock.includes(&entry.stamp)
+            };
+            host.includes(&entry.stamp) && !self.unknown.iter().any(may_race)
         };
         self.entries.retain(|_, entries| {
             entries.retain(|entry| !settled(entry));

@@ -49,6 +49,7 @@ impl Work {
     ///
     /// `candidates` are the buffers that it may touch. If unordered work uses one of them, this is
     /// run even though nothing depends on it, since only running it shows whether the two race.
+    /// A race on any other buffer may be missed.
     pub fn stepwise(
         label: impl Into<String>,
         candidates: Vec<Buffer>,
