@@ -38,12 +38,19 @@ pub struct GroupBuilder {
     driver: AgentBuilder,
     workers: Vec<Worker>,
     ids: Ids,
+    device_maps: Option<String>,
 }
 
 impl GroupBuilder {
     /// Changes the driver's settings.
     pub fn driver(mut self, change: impl FnOnce(AgentBuilder) -> AgentBuilder) -> Self {
         self.driver = change(self.driver);
+        self
+    }
+
+    /// Gives every member these device maps, in the form of `TENSOR_RPC_DEVICE_MAPS`.
+    pub fn device_maps(mut self, maps: &str) -> Self {
+        self.device_maps = Some(maps.to_owned());
         self
     }
 
@@ -92,6 +99,7 @@ impl GroupBuilder {
             Seat {
                 store: &store,
                 transport: self.transport,
+                device_maps: self.device_maps.as_deref(),
                 size,
                 rank: match self.ids {
                     Ids::DriverFirst => Some(index),
@@ -119,6 +127,7 @@ impl GroupBuilder {
 struct Seat<'a> {
     store: &'a StoreServer,
     transport: Option<Transport>,
+    device_maps: Option<&'a str>,
     size: u32,
     rank: Option<u32>,
     bind: SocketAddr,
@@ -134,6 +143,9 @@ impl Seat<'_> {
         if let Some(transport) = self.transport {
             builder = builder.transports([transport]);
         }
+        if let Some(maps) = self.device_maps {
+            builder = builder.device_maps(maps.parse().expect("device maps"));
+        }
         if let Some(rank) = self.rank {
             builder = builder.rank(rank);
         }
@@ -143,12 +155,16 @@ impl Seat<'_> {
         builder
     }
 
-    fn variables(&self) -> [(String, Option<String>); 6] {
+    fn variables(&self) -> [(String, Option<String>); 7] {
         [
             ("TENSOR_RPC_STORE", Some(self.store.url().to_string())),
             (
                 "TENSOR_RPC_TRANSPORTS",
                 self.transport.map(|t| t.to_string()),
+            ),
+            (
+                "TENSOR_RPC_DEVICE_MAPS",
+                self.device_maps.map(str::to_owned),
             ),
             ("WORLD_SIZE", Some(self.size.to_string())),
             ("RANK", self.rank.map(|rank| rank.to_string())),
@@ -198,6 +214,7 @@ impl Group {
             driver: Agent::builder("driver"),
             workers: Vec::new(),
             ids: Ids::DriverFirst,
+            device_maps: None,
         }
     }
 
@@ -215,6 +232,14 @@ impl Group {
         match &self.members[name] {
             Member::Process(process, _) => process,
             Member::Local(_) => panic!("{name:?} has no process of its own"),
+        }
+    }
+
+    /// The agent of the worker `name`, if it is in this process.
+    pub fn local(&self, name: &str) -> Option<&Agent> {
+        match &self.members[name] {
+            Member::Process(..) => None,
+            Member::Local(agent) => Some(agent),
         }
     }
 

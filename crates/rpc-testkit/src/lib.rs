@@ -1,4 +1,4 @@
-//! Process groups and faulty links for testing tensor-rpc, on Linux.
+//! Process groups, faulty links and a simulated device for testing tensor-rpc, on Linux.
 //!
 //! A test wraps its body in [`scenario`], which runs it in a process of its own: the *driver*.
 //! The driver starts workers with [`Group`]. Both are the test binary, executed again, so every
@@ -35,6 +35,7 @@ mod process;
 mod proxy;
 mod scenario;
 mod serve;
+pub mod sim;
 mod usage;
 mod wait;
 mod worker;
@@ -44,7 +45,10 @@ pub use group::{Group, GroupBuilder, Ids, pair};
 pub use port::reserve_port;
 pub use process::Process;
 pub use proxy::{Direction, Proxy};
-pub use scenario::{config_folder, scenario, scenario_blocking, scenario_within};
+pub use scenario::{
+    Ending, background_fault, config_folder, entered, scenario, scenario_blocking, scenario_within,
+    supervise,
+};
 pub use serve::{Failure, Flavor};
 pub use usage::Usage;
 pub use wait::{settled, until, until_blocking, until_within, within};

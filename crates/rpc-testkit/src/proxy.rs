@@ -39,6 +39,8 @@ pub struct Proxy {
     allowance: watch::Sender<Option<usize>>,
 }
 
+type Edit = dyn FnMut(&mut [u8]) -> bool + Send;
+
 #[derive(Default)]
 struct State {
     connections: Vec<JoinHandle<io::Result<()>>>,
@@ -46,7 +48,7 @@ struct State {
     held: usize,
     forwarded: [usize; 2],
     bytes_per_second: Option<usize>,
-    damage: Option<(Direction, Range<usize>)>,
+    damage: Option<(Direction, Box<Edit>)>,
     recording: Option<[Vec<u8>; 2]>,
 }
 
@@ -97,7 +99,21 @@ impl Proxy {
 
     /// Overwrites `range` with `0xFF` in the next read in `direction` that reaches into it.
     pub fn corrupt(&self, direction: Direction, range: Range<usize>) {
-        self.state.lock().damage = Some((direction, range));
+        self.rewrite(direction, move |chunk| {
+            let hit = range.start..range.end.min(chunk.len());
+            let is_hit = !hit.is_empty();
+            hit.for_each(|at| chunk[at] = 0xFF);
+            is_hit
+        });
+    }
+
+    /// Lets `edit` change each read in `direction`, until it returns true.
+    pub fn rewrite(
+        &self,
+        direction: Direction,
+        edit: impl FnMut(&mut [u8]) -> bool + Send + 'static,
+    ) {
+        self.state.lock().damage = Some((direction, Box::new(edit)));
     }
 
     /// Ends every fault, and lets the held streams go on.
@@ -203,11 +219,8 @@ impl State {
     /// Damages, records and counts `chunk`, and gives the pause that must follow it.
     fn pass(&mut self, direction: Direction, chunk: &mut [u8]) -> Option<Duration> {
         let len = chunk.len();
-        let hit =
-            |(way, range): &mut (Direction, Range<usize>)| *way == direction && range.start < len;
-        if let Some((_, range)) = self.damage.take_if(hit) {
-            chunk[range.start..range.end.min(len)].fill(0xFF);
-        }
+        self.damage
+            .take_if(|(way, edit)| *way == direction && edit(chunk));
         if let Some(recording) = &mut self.recording {
             recording[direction as usize].extend_from_slice(chunk);
         }

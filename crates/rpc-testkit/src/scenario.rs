@@ -4,10 +4,11 @@
 //! test, and that process (the driver) reaches the same call and runs the body. Workers enter the
 //! same way. So a body may measure or fork its own process whatever other tests are running.
 
+use std::ffi::OsString;
 use std::fs::{self, File};
 use std::os::unix::process::{CommandExt, parent_id};
 use std::path::{Path, PathBuf};
-use std::process::{self, Command, Stdio};
+use std::process::{self, Command, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
 use std::{env, io, thread};
 
@@ -16,8 +17,8 @@ use rustix::process::{
 };
 use tracing_subscriber::EnvFilter;
 
-use crate::serve;
 use crate::wait::POLL;
+use crate::{serve, sim};
 
 const TEST: &str = "RPC_TESTKIT_TEST";
 const FOLDER: &str = "RPC_TESTKIT_FOLDER";
@@ -74,7 +75,7 @@ fn test_command(test: &str) -> Command {
 
 fn enter(limit: Duration, body: impl FnOnce()) {
     let Ok(parent) = env::var(PARENT) else {
-        return supervise(limit);
+        return supervise_test(limit);
     };
     // A signal from the kernel also ends a frozen process, which could not watch a pipe.
     set_parent_process_death_signal(Some(Signal::KILL)).expect("a parent-death signal");
@@ -90,11 +91,61 @@ fn enter(limit: Duration, body: impl FnOnce()) {
     process::exit(PASSED);
 }
 
-fn supervise(limit: Duration) {
+fn supervise_test(limit: Duration) {
+    let ending = supervise(
+        thread::current().name().expect("a test's thread"),
+        &[],
+        limit,
+    );
+    print!("{}", ending.output);
+    assert!(
+        ending.in_time,
+        "the scenario was still running after {limit:?}"
+    );
+    assert!(ending.passed(), "the scenario failed: {}", ending.status);
+    if let Some(fault) = background_fault(&ending.output) {
+        panic!("in the background: {fault}");
+    }
+}
+
+/// How a scenario's driver ended.
+pub struct Ending {
+    /// What its processes printed.
+    pub output: String,
+    /// False if it was killed at its time limit.
+    pub in_time: bool,
+    /// Its exit status.
+    pub status: ExitStatus,
+}
+
+impl Ending {
+    /// Whether its body ran to the end.
+    pub fn passed(&self) -> bool {
+        self.status.code() == Some(PASSED)
+    }
+}
+
+/// The first line of a scenario's output that tells of a library's panic, or of a simulated race.
+pub fn background_fault(output: &str) -> Option<&str> {
+    let libraries = ["rpc-core", "rpc-store", "rpc-cuda"];
+    let signs = libraries.map(|library| format!("panicked at crates/{library}/src"));
+    let tells = |line: &&str| line.contains(sim::RACE) || signs.iter().any(|it| line.contains(it));
+    output.lines().find(tells)
+}
+
+/// The name given to [`supervise`], if this process is one of that scenario's.
+pub fn entered() -> Option<String> {
+    env::var(TEST).ok()
+}
+
+/// Runs a scenario of a program that is not a test, with these variables added.
+///
+/// The program is executed again. It must first ask [`entered`], and then call [`scenario`].
+pub fn supervise(name: &str, variables: &[(String, OsString)], limit: Duration) -> Ending {
     let folder = tempfile::tempdir().expect("a temporary folder");
     let log = folder.path().join("output");
-    let mut driver = driver_command(folder.path(), &log)
-        .and_then(|mut command| command.spawn())
+    let mut driver = driver_command(name, folder.path(), &log)
+        .and_then(|mut command| command.envs(variables.iter().cloned()).spawn())
         .expect("the driver starts");
     let pid = Pid::from_child(&driver);
 
@@ -110,22 +161,17 @@ fn supervise(limit: Duration) {
     let status = driver.wait().expect("the driver's status");
 
     let output = fs::read(log).expect("the scenario's output");
-    let output = String::from_utf8_lossy(&output);
-    print!("{output}");
-    assert!(in_time, "the scenario was still running after {limit:?}");
-    assert!(
-        status.code() == Some(PASSED),
-        "the scenario failed: {status}"
-    );
-    for library in ["rpc-core", "rpc-store"] {
-        let panicked = output.contains(&format!("panicked at crates/{library}/src"));
-        assert!(!panicked, "{library} panicked in the background");
+    let output = String::from_utf8_lossy(&output).into_owned();
+    Ending {
+        output,
+        in_time,
+        status,
     }
 }
 
 /// The driver leads a process group, has its own secret and sees none of the user's settings.
-fn driver_command(folder: &Path, log: &Path) -> io::Result<Command> {
-    let mut command = test_command(thread::current().name().expect("a test's thread"));
+fn driver_command(test: &str, folder: &Path, log: &Path) -> io::Result<Command> {
+    let mut command = test_command(test);
     for (name, _) in env::vars_os() {
         let text = name.to_string_lossy();
         let ours = ["TENSOR_RPC_", "MASTER_", "RANK", "WORLD_SIZE"];

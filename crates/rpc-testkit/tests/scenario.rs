@@ -1,10 +1,11 @@
-//! The kit's own promises: a failure or a hang fails the test, and workers do not outlive it.
+//! The kit's own promises: a failure, a race or a hang fails the test, and workers do not outlive it.
 #![cfg(target_os = "linux")]
 
 use std::time::Duration;
 use std::{future, thread};
 
-use rpc_testkit::{Worker, reserve_port, scenario, scenario_within, until};
+use rpc_testkit::sim::{Stream, sim};
+use rpc_testkit::{Worker, pattern, reserve_port, scenario, scenario_within, until};
 
 #[test]
 #[should_panic(expected = "the scenario failed")]
@@ -16,6 +17,16 @@ fn a_panic_in_the_body_fails_the_test() {
 #[should_panic(expected = "still running")]
 fn a_hang_fails_the_test() {
     scenario_within(Duration::from_millis(200), future::pending());
+}
+
+#[test]
+#[should_panic(expected = "race on the simulated device")]
+fn a_race_on_the_simulated_device_fails_the_test() {
+    scenario(async {
+        let x = pattern::tensor(8, 0).to_device(sim(0)).unwrap();
+        // Nothing makes this stream follow the upload.
+        Stream::new().fill_untracked(&x, 1);
+    });
 }
 
 #[test]
