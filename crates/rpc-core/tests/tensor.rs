@@ -1,5 +1,7 @@
 //! Tensors within one process: making, viewing and writing.
 
+use std::sync::Arc;
+
 use rpc_core::device::DeviceError;
 use rpc_core::{DType, Device, Storage, Tensor, TensorError};
 
