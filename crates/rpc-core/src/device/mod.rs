@@ -29,3 +29,4 @@ pub use step::{Axis, Step};
 pub use storage::{DeviceMemory, Extent, Storage};
 
 pub use crate::id::{Device, DeviceList, DeviceMaps, MalformedDevice};
+pub use crate::memory::Ranges;

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use super::{Device, DeviceError, Extent, Storage};
+use super::{Device, DeviceError, Extent, Pending, Storage};
 
 /// One end of a way between devices of one kind that does not pass through a link.
 ///
@@ -26,6 +26,12 @@ pub trait Route: Send + Sync {
         device: Device,
         lens: &[usize],
     ) -> Result<Vec<Storage>, DeviceError>;
+
+    /// Copies to deliver in place of storages that were just claimed, if those are not to be kept, as
+    /// when the memory that the two ends share runs short. An error costs only the call.
+    fn rehouse(&self, _claimed: &[Storage]) -> Option<Pending<Vec<Storage>>> {
+        None
+    }
 
     /// Takes what the other end gave to [`Channel::send`]. An error costs the link.
     fn note(&self, note: &[u8]) -> Result<(), DeviceError>;

@@ -19,6 +19,7 @@ mod segment;
 
 pub(crate) use buffer::{Buffer, OutOfMemory};
 pub(crate) use pieces::{Piece, Pieces, cut};
+pub use ranges::Ranges;
 #[cfg(memfd)]
 pub(crate) use segment::{Block, Segment, Side};
 

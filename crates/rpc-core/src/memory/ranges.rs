@@ -3,8 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
+/// A set of byte ranges, such as the free parts of some memory. Neighbours merge.
 #[derive(Debug, Default)]
-pub(super) struct Ranges {
+pub struct Ranges {
     ends: BTreeMap<usize, usize>,
     /// The same ranges as (length, start).
     by_length: BTreeSet<(usize, usize)>,
@@ -12,13 +13,20 @@ pub(super) struct Ranges {
 }
 
 impl Ranges {
-    pub(super) fn total(&self) -> usize {
+    /// The bytes of all ranges together.
+    pub fn total(&self) -> usize {
         self.total
     }
 
     /// Where the shortest range of at least `len` bytes starts.
-    pub(super) fn best_fit(&self, len: usize) -> Option<usize> {
+    pub fn best_fit(&self, len: usize) -> Option<usize> {
         Some(self.by_length.range((len, 0)..).next()?.1)
+    }
+
+    /// Whether the set holds all of `range`, which is not empty.
+    pub fn covers(&self, range: &Range<usize>) -> bool {
+        self.last_starting_before(range.end)
+            .is_some_and(|held| held.start <= range.start && range.end <= held.end)
     }
 
     pub(super) fn last(&self) -> Option<Range<usize>> {
@@ -26,7 +34,7 @@ impl Ranges {
     }
 
     /// Adds a range that overlaps none in the set.
-    pub(super) fn insert(&mut self, mut range: Range<usize>) {
+    pub fn insert(&mut self, mut range: Range<usize>) {
         if let Some(before) = self.last_starting_before(range.start)
             && before.end == range.start
         {
@@ -41,7 +49,7 @@ impl Ranges {
     }
 
     /// Takes out whatever the set holds of `range`, and says how many bytes that was.
-    pub(super) fn remove(&mut self, range: Range<usize>) -> usize {
+    pub fn remove(&mut self, range: Range<usize>) -> usize {
         let before = self.total;
         while let Some(held) = self.last_starting_before(range.end)
             && held.end > range.start

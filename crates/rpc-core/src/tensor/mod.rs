@@ -132,16 +132,13 @@ impl Tensor {
         (view.make_mut().layout.read(dims, offset) && view.check().is_ok()).then_some(Self { view })
     }
 
-    pub(crate) fn size_for(dtype: DType, shape: &[usize]) -> Result<usize, TensorError> {
+    /// The bytes that a contiguous tensor of this dtype and shape takes.
+    pub fn size_for(dtype: DType, shape: &[usize]) -> Result<usize, TensorError> {
         Ok(Layout::contiguous(shape)?.numel() * dtype.size())
     }
 
     /// A contiguous tensor over all of `storage`.
-    pub(crate) fn filling(
-        storage: Storage,
-        dtype: DType,
-        shape: &[usize],
-    ) -> Result<Self, TensorError> {
+    pub fn filling(storage: Storage, dtype: DType, shape: &[usize]) -> Result<Self, TensorError> {
         let layout = Layout::contiguous(shape)?;
         let (wanted, given) = (layout.numel(), storage.len() as f64 / dtype.size() as f64);
         ensure_shape!(

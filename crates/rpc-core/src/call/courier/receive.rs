@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use futures_util::{StreamExt, TryStreamExt, stream};
+use futures_util::{StreamExt, TryFutureExt, TryStreamExt, stream};
 use tokio::sync::mpsc;
 
 use super::{Label, Piece, WINDOW, Waybill};
@@ -125,17 +125,35 @@ impl Session {
             let route = self.route(label.device);
             let route = route.ok_or(Malformed("a claim has no route"))?;
             let storages = route.claim(&claim, label.device, &label.lens);
-            self.complete(waybill, &label, storages.map_err(refused)?);
-        } else if let Some(exit) = self.chute(waybill, label.index, |chute| chute.exit.take()) {
-            let session = self.clone();
-            self.hub.runtime.spawn(async move {
-                match land(label.device, &label.lens, &pieces, exit).await {
-                    Ok(storages) => session.complete(waybill, &label, storages),
-                    Err(why) => session.lose(waybill, why),
+            let storages = storages.map_err(refused)?;
+            match route.rehouse(&storages) {
+                None => self.complete(waybill, &label, storages),
+                Some(copies) => {
+                    drop(storages);
+                    self.complete_later(waybill, label, copies.err_into());
                 }
-            });
+            }
+        } else if let Some(exit) = self.chute(waybill, label.index, |chute| chute.exit.take()) {
+            let (device, lens) = (label.device, std::mem::take(&mut label.lens));
+            let landed = async move { land(device, &lens, &pieces, exit).await };
+            self.complete_later(waybill, label, landed);
         }
         Ok(())
+    }
+
+    fn complete_later(
+        self: &Arc<Self>,
+        waybill: Waybill,
+        label: Label,
+        storages: impl Future<Output = Result<Vec<Storage>, CallErrorKind>> + Send + 'static,
+    ) {
+        let session = self.clone();
+        self.hub.runtime.spawn(async move {
+            match storages.await {
+                Ok(storages) => session.complete(waybill, &label, storages),
+                Err(why) => session.lose(waybill, why),
+            }
+        });
     }
 
     fn chute<T>(

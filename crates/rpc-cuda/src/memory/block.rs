@@ -1,0 +1,145 @@
+//! A stretch of memory that streams use, and that is let go only after they have.
+
+use std::mem;
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Duration;
+
+use cudarc::driver::sys::CUdeviceptr;
+use parking_lot::Mutex;
+
+use crate::driver::{Context, Marks, Queue, is_forked};
+use crate::lane::{OWNERS, SUPPLY};
+use crate::{Result, progress};
+
+/// How soon a stream that is capturing a graph is looked at again.
+const CAPTURE_PAUSE: Duration = Duration::from_millis(50);
+
+/// Keeps a block's memory valid. Dropping it gives the memory back, and must not block.
+type Home = Box<dyn Send + Sync>;
+
+/// Memory on a device, pinned on the host, or in another process.
+pub(crate) struct Block {
+    /// The context that has the address.
+    pub(crate) context: &'static Context,
+    address: CUdeviceptr,
+    pub(crate) len: usize,
+    uses: Mutex<Uses>,
+    home: Home,
+}
+
+#[derive(Default)]
+struct Uses {
+    marks: Marks,
+    /// Streams on which any work may use the block, whenever it is enqueued.
+    borrowers: Vec<Arc<Queue>>,
+}
+
+impl Block {
+    pub(crate) fn new(
+        context: &'static Context,
+        address: CUdeviceptr,
+        len: usize,
+        home: impl Send + Sync + 'static,
+    ) -> Arc<Self> {
+        Arc::new(Self {
+            context,
+            address,
+            len,
+            uses: Mutex::default(),
+            home: Box::new(home),
+        })
+    }
+
+    pub(crate) fn empty(context: &'static Context) -> Arc<Self> {
+        Self::new(context, 0, 0, ())
+    }
+
+    /// Memory that lives as long as `owner`, whose drop may block or run any code.
+    pub(crate) fn lent(
+        context: &'static Context,
+        address: CUdeviceptr,
+        len: usize,
+        owner: impl Send + Sync + 'static,
+    ) -> Arc<Self> {
+        Self::new(context, address, len, Lender(context, Box::new(owner)))
+    }
+
+    /// Where `range` starts.
+    ///
+    /// # Panics
+    /// Unless it lies within the block.
+    pub(crate) fn address_of(&self, range: Range<usize>) -> CUdeviceptr {
+        assert!(range.start <= range.end && range.end <= self.len);
+        self.address + range.start as CUdeviceptr
+    }
+
+    pub(crate) fn used_until(&self, marks: &Marks) {
+        self.uses.lock().marks.add(marks);
+    }
+
+    /// Counts all work on `queue` as a use, until the block is written or dropped.
+    pub(crate) fn lend_to(&self, queue: &Arc<Queue>) {
+        let borrowers = &mut self.uses.lock().borrowers;
+        if !borrowers.iter().any(|known| Arc::ptr_eq(known, queue)) {
+            borrowers.push(queue.clone());
+        }
+    }
+
+    /// The end of all uses so far.
+    pub(crate) fn uses(&mut self) -> Result<&Marks> {
+        let uses = self.uses.get_mut();
+        uses.recall()?;
+        Ok(&uses.marks)
+    }
+}
+
+impl Uses {
+    /// Turns the borrowers into marks.
+    fn recall(&mut self) -> Result<()> {
+        while let Some(queue) = self.borrowers.last() {
+            self.marks.add(&queue.unfinished()?);
+            self.borrowers.pop();
+        }
+        Ok(())
+    }
+
+    fn then_drop(mut self, home: Home) {
+        // A device that has failed runs nothing more, so only a capture is a reason to ask again.
+        if self.recall().is_err() && self.borrowers.last().is_some_and(is_alive) {
+            return SUPPLY.run_after(CAPTURE_PAUSE, || self.then_drop(home));
+        }
+        // Most uses have long passed, and then no thread needs waking.
+        if !self.marks.iter().all(|mark| mark.poll() == Ok(true)) {
+            progress::after(self.marks, |_| drop(home));
+        }
+    }
+}
+
+fn is_alive(queue: &Arc<Queue>) -> bool {
+    queue.is_capturing() == Ok(true) || queue.is_idle().is_ok()
+}
+
+impl Drop for Block {
+    fn drop(&mut self) {
+        let uses = mem::take(self.uses.get_mut());
+        let home = mem::replace(&mut self.home, Box::new(()));
+        match is_forked() {
+            true => mem::forget((uses, home)),
+            false => uses.then_drop(home),
+        }
+    }
+}
+
+struct Lender(&'static Context, Box<dyn Send + Sync>);
+
+impl Drop for Lender {
+    fn drop(&mut self) {
+        let (context, owner) = (self.0, mem::replace(&mut self.1, Box::new(())));
+        OWNERS.run(move || {
+            // An owner that frees the memory may count on its context being current.
+            let _entered = context.enter();
+            drop(owner);
+        });
+    }
+}
