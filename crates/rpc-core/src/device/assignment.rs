@@ -14,8 +14,10 @@ use crate::error::JoinError;
 pub(crate) struct Wishes {
     listed: Option<Vec<Device>>,
     /// Some pairs, and the peers that they are for. Most workers have the same for all.
-    maps: Vec<(Vec<(Device, Device)>, Vec<String>)>,
+    maps: Vec<(Pairs, Vec<String>)>,
 }
+
+type Pairs = Vec<(Device, Device)>;
 
 impl Wishes {
     pub(crate) fn new(listed: &DeviceList, maps: &DeviceMaps) -> Self {

@@ -8,6 +8,8 @@ mod block;
 mod gauge;
 mod heap;
 mod space;
+#[cfg(test)]
+mod space_tests;
 
 use std::sync::Arc;
 

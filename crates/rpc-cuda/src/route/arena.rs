@@ -262,3 +262,64 @@ fn accept<M>(space: &mut Space<M>, claim: &[u8], lens: &[usize]) -> Result<Vec<u
         )),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::memory::Class;
+    use crate::route::note::encode_claim;
+
+    const LEN: usize = 2 << 20;
+    /// The middle one has been retired.
+    const SEGMENTS: [usize; 3] = [512, LEN + 1024, 2 * LEN + 1536];
+
+    fn arena() -> Space<()> {
+        let mut space = Space::default();
+        (SEGMENTS.into_iter()).for_each(|start| space.add(start, LEN, Class::Small, ()));
+        space.remove(SEGMENTS[1]).unwrap();
+        space
+    }
+
+    fn place() -> impl Strategy<Value = (usize, usize)> {
+        let near_an_edge = (0..4usize, 0..9usize).prop_map(|(edge, granules)| {
+            (edge * (LEN + 512) + granules * 512).saturating_sub(2048)
+        });
+        let start = prop_oneof![6 => near_an_edge, 1 => 0..4 * LEN, 1 => usize::MAX - 1024..];
+        (
+            start,
+            prop_oneof![6 => 1..2000usize, 1 => LEN - 9..LEN + 9, 1 => 1usize..],
+        )
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded(256))]
+
+        #[test]
+        fn a_claim_is_accepted_just_if_it_is_aligned_in_bounds_and_free(
+            places in prop::collection::vec(place(), 1..30),
+        ) {
+            let (mut space, mut live) = (arena(), Vec::<(usize, usize)>::new());
+            for (start, len) in places {
+                let end = start.saturating_add(len);
+                let within = |first: usize| first <= start && end <= first + LEN;
+                let valid = start % 512 == 0
+                    && (within(SEGMENTS[0]) || within(SEGMENTS[2]))
+                    && live.iter().all(|&(a, b)| end <= a || b <= start);
+                let accepted = accept(&mut space, &encode_claim(&[start]), &[0, len]);
+                prop_assert_eq!(accepted.ok(), valid.then(|| vec![start]));
+                live.extend(valid.then_some((start, end)));
+            }
+        }
+    }
+
+    #[test]
+    fn a_claim_names_one_place_for_each_tensor_that_needs_one() {
+        let accepts = |claim: &[u8], lens| accept(&mut arena(), claim, lens).is_ok();
+        let two = encode_claim(&[512, 1024]);
+        assert!(accepts(&two, &[8, 0, 8]) && accepts(&[], &[0]));
+        assert!(!accepts(&two, &[8]) && !accepts(&two, &[8, 8, 8]) && !accepts(&two[..9], &[8]));
+        assert!(!accepts(&two, &[513, 8]), "they overlap");
+    }
+}
