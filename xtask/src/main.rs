@@ -1,6 +1,7 @@
 //! The project's task runner: `cargo xtask TASK`.
 
 mod checks;
+mod cluster;
 mod front_page;
 mod gpu_crates;
 mod outside;
@@ -19,6 +20,11 @@ use xshell::{Shell, cmd};
 enum Task {
     /// Run every test, then the loom models
     Test,
+    /// Lint and run the tests that need root or an outside program; arguments go to the test binary
+    Cluster {
+        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+        args: Vec<OsString>,
+    },
     /// Check formatting, clippy's lints and the documentation
     Lint,
     /// Time tensor-rpc against tonic, tarpc and the bare machine (`bench --help` lists its options)
@@ -39,6 +45,7 @@ fn main() -> Result<()> {
     sh.change_dir(checkout());
     match task {
         Task::Test => checks::test(&sh),
+        Task::Cluster { args } => cluster::test(&sh, &args),
         Task::Lint => checks::lint(&sh),
         Task::Bench { args } => {
             Ok(cmd!(sh, "cargo run --release --package rpc-bench -- {args...}").run()?)
