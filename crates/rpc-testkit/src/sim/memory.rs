@@ -9,12 +9,17 @@ use rpc_core::device::DeviceMemory;
 use rpc_core::{Device, Storage};
 use rpc_sim_streams::{Access, Buffer, Mark};
 
-use super::{ENGINE, POISON};
+use super::{DEVICES, ENGINE, POISON};
 
-static IN_USE: AtomicUsize = AtomicUsize::new(0);
+static IN_USE: [AtomicUsize; DEVICES as usize] = [const { AtomicUsize::new(0) }; _];
+
+fn in_use(device: Device) -> &'static AtomicUsize {
+    &IN_USE[device.index() as usize]
+}
 
 /// One allocation. Queued work holds it, so it outlives its last use.
 pub(super) struct Block {
+    device: Device,
     buffer: Buffer,
     len: usize,
     pub(super) bytes: Mutex<Vec<u8>>,
@@ -33,14 +38,13 @@ impl Block {
 
 impl Drop for Block {
     fn drop(&mut self) {
-        IN_USE.fetch_sub(self.len, Relaxed);
+        in_use(self.device).fetch_sub(self.len, Relaxed);
     }
 }
 
 /// A handle to a block. A captured storage is a clone with a later `ready`.
 #[derive(Clone)]
 pub(super) struct Memory {
-    device: Device,
     pub(super) block: Arc<Block>,
     pub(super) ready: Mark,
     /// Shared by all handles, and by nothing else.
@@ -53,15 +57,15 @@ impl Memory {
     }
 
     fn owned_by(device: Device, len: usize, owner: Option<Box<dyn Send + Sync>>) -> Self {
-        IN_USE.fetch_add(len, Relaxed);
+        in_use(device).fetch_add(len, Relaxed);
         let block = Block {
+            device,
             buffer: ENGINE.buffer(),
             len,
             bytes: Mutex::new(vec![POISON; len]),
             owner,
         };
         Self {
-            device,
             block: Arc::new(block),
             ready: Mark::default(),
             uses: Arc::default(),
@@ -75,7 +79,7 @@ impl Memory {
 
 impl DeviceMemory for Memory {
     fn device(&self) -> Device {
-        self.device
+        self.block.device
     }
 
     fn size(&self) -> usize {
@@ -92,8 +96,8 @@ pub fn foreign(device: Device, len: usize, owner: impl Send + Sync + 'static) ->
     Storage::from_device(Memory::owned_by(device, len, Some(Box::new(owner))))
 }
 
-/// The bytes that this process holds on all devices, once all work that can run has run.
-pub fn bytes_in_use() -> usize {
+/// The bytes that this process holds on `device`, once all work that can run has run.
+pub fn bytes_in_use(device: Device) -> usize {
     ENGINE.advance(&ENGINE.record_all());
-    IN_USE.load(Relaxed)
+    in_use(device).load(Relaxed)
 }
