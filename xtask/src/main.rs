@@ -3,8 +3,10 @@
 mod checks;
 mod cluster;
 mod front_page;
+mod gpu_bundle;
 mod gpu_crates;
 mod outside;
+mod python;
 
 use std::ffi::OsString;
 use std::hash::{BuildHasher, RandomState};
@@ -25,7 +27,7 @@ enum Task {
         #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
         args: Vec<OsString>,
     },
-    /// Check formatting, clippy's lints and the documentation
+    /// Check formatting, clippy's lints, the documentation and the Python files
     Lint,
     /// Time tensor-rpc against tonic, tarpc and the bare machine (`bench --help` lists its options)
     #[command(disable_help_flag = true)]
@@ -33,9 +35,17 @@ enum Task {
         #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
         args: Vec<OsString>,
     },
+    /// Run the GPU scenarios on `--driver sim` or `real` (`gpu-matrix --help` lists its options)
+    #[command(disable_help_flag = true)]
+    GpuMatrix {
+        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+        args: Vec<OsString>,
+    },
+    /// Make target/gpu-bundle, which tests and times a GPU host that has no Rust and no network
+    GpuBundle,
     /// Build as on a system without memfd, and check that the example runs over TCP
     Portable,
-    /// Build and run the README's first program in a crate that depends on the last commit by git URL
+    /// Build and run the README's first program, and one with rpc-cuda, in crates that depend on the last commit by git URL
     Outside,
 }
 
@@ -46,10 +56,14 @@ fn main() -> Result<()> {
     match task {
         Task::Test => checks::test(&sh),
         Task::Cluster { args } => cluster::test(&sh, &args),
-        Task::Lint => checks::lint(&sh),
+        Task::Lint => checks::lint(&sh).and_then(|()| python::lint(&sh)),
         Task::Bench { args } => {
             Ok(cmd!(sh, "cargo run --release --package rpc-bench -- {args...}").run()?)
         }
+        Task::GpuMatrix { args } => {
+            Ok(cmd!(sh, "cargo run --package rpc-gpu-matrix -- run {args...}").run()?)
+        }
+        Task::GpuBundle => gpu_bundle::make(&sh),
         Task::Portable => checks::portable(&sh),
         Task::Outside => outside::check(&sh),
     }

@@ -1,37 +1,61 @@
-//! Uses rpc-core as a user would: from a crate outside the checkout, by git URL.
+//! Uses the crates as a user would: from a crate outside the checkout, by git URL.
 
 use std::env::consts::EXE_SUFFIX;
 
-use anyhow::Result;
-use xshell::{Shell, cmd};
+use anyhow::{Result, ensure};
+use xshell::{Shell, TempDir, cmd};
 
 use crate::{checkout, front_page, gpu_crates, target_subfolder};
+
+/// Nothing but the `use` refers to the plug-in, so the linker is free to drop it.
+const PLUG_IN: &str = r#"use rpc_cuda as _;
+
+fn main() {
+    let cuda = rpc_core::Device::new("cuda", 0);
+    print!("{:?}", rpc_core::Tensor::scalar(0u8).to_device(cuda));
+}
+"#;
 
 /// Everything comes from the last commit; changes that are not committed play no part.
 pub(crate) fn check(sh: &Shell) -> Result<()> {
     let commit = cmd!(sh, "git rev-parse HEAD").read()?;
     let committed = |path: &str| cmd!(sh, "git show {commit}:{path}").read();
+    let new_crate = |source: &str, manifest: String| -> Result<TempDir> {
+        let folder = sh.create_temp_dir()?;
+        sh.write_file(folder.path().join("src/main.rs"), source)?;
+        sh.write_file(folder.path().join("Cargo.toml"), manifest)?;
+        for path in ["Cargo.lock", "rust-toolchain.toml"] {
+            sh.write_file(folder.path().join(path), committed(path)?)?;
+        }
+        Ok(folder)
+    };
+    let url = format!("file://{}", checkout().display());
+    let ours = format!("{{ git = {url:?}, rev = {commit:?} }}");
     let source = front_page::source(&committed("README.md")?)?;
+    let front_page = new_crate(&source, front_page_manifest(&ours))?;
+    let plug_in = new_crate(PLUG_IN, plug_in_manifest(&ours))?;
 
-    let folder = sh.create_temp_dir()?;
-    sh.write_file(folder.path().join("src/main.rs"), source)?;
-    sh.write_file(folder.path().join("Cargo.toml"), manifest(&commit))?;
-    for path in ["Cargo.lock", "rust-toolchain.toml"] {
-        sh.write_file(folder.path().join(path), committed(path)?)?;
-    }
-
-    // The crate is new each time, but its compiled dependencies are kept.
+    // The crates are new each time, but their compiled dependencies are kept.
     let target = target_subfolder("outside");
-    let _folder = sh.push_dir(folder.path());
+    let _folder = sh.push_dir(front_page.path());
     cmd!(sh, "cargo build --target-dir {target}").run()?;
     front_page::run(&target.join(format!("debug/front-page{EXE_SUFFIX}")))?;
     gpu_crates::refuse_any(&cmd!(sh, "cargo tree --target all --prefix none").read()?)?;
     println!("The README's program runs from outside the checkout, and needs no GPU crate.");
+
+    let _folder = sh.push_dir(plug_in.path());
+    let run = cmd!(sh, "cargo run --release --target-dir {target}");
+    // So that the plug-in has a reason to give on a host with GPUs too.
+    let printed = run.env("CUDA_VISIBLE_DEVICES", "").read()?;
+    ensure!(
+        printed.contains("Unavailable("),
+        "built with LTO, rpc-cuda did not say why it is unavailable: {printed}"
+    );
+    println!("rpc-cuda stays registered in a release build with LTO: {printed}");
     Ok(())
 }
 
-fn manifest(commit: &str) -> String {
-    let url = format!("file://{}", checkout().display());
+fn front_page_manifest(ours: &str) -> String {
     format!(
         r#"[package]
 name = "front-page"
@@ -39,11 +63,33 @@ edition = "2024"
 
 [dependencies]
 anyhow = "1"
-rpc-core = {{ git = {url:?}, rev = {commit:?} }}
+rpc-core = {ours}
 tokio = {{ version = "1", features = ["macros", "rt-multi-thread"] }}
 
 [profile.dev]
 debug = false
+
+[workspace]
+"#
+    )
+}
+
+/// Only what the registration passes through is optimized, which keeps the build short.
+fn plug_in_manifest(ours: &str) -> String {
+    format!(
+        r#"[package]
+name = "plug-in"
+edition = "2024"
+
+[dependencies]
+rpc-core = {ours}
+rpc-cuda = {ours}
+
+[profile.release]
+lto = "fat"
+package."*".opt-level = 0
+package.inventory.opt-level = 3
+package.rpc-cuda.opt-level = 3
 
 [workspace]
 "#
