@@ -103,6 +103,17 @@ impl Group {
         self.workers.iter().map(|worker| worker.process.id())
     }
 
+    /// How many values the workers that only serve keep for references.
+    pub(crate) fn live_values(&mut self) -> Result<u64> {
+        let servers = &mut self.workers[self.callers..];
+        tell_all(servers, &())?;
+        Ok(hear_all::<u64>(servers)?.iter().sum())
+    }
+
+    pub(crate) fn kill_callers(&mut self) {
+        self.workers.drain(..std::mem::take(&mut self.callers));
+    }
+
     /// Releases the callers from a checkpoint, and returns what they say next.
     fn advance<T: DeserializeOwned>(&mut self) -> Result<Vec<T>> {
         let callers = &mut self.workers[..self.callers];

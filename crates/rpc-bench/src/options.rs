@@ -30,7 +30,7 @@ pub(crate) struct Options {
     /// The sizes to echo, such as 8,4KiB,1MiB [default: nine from 8 B to 256 MiB]
     #[arg(long, value_name = "SIZE,..", value_delimiter = ',', value_parser = parse_size)]
     sizes: Vec<usize>,
-    /// One round instead of several, and no 256 MiB echo
+    /// One round instead of several, no 256 MiB echo, and fewer references
     #[arg(long)]
     quick: bool,
     /// How many times each contender takes its turn [default: 3]
@@ -60,11 +60,18 @@ pub(crate) enum Case {
     Crowd,
     /// Memory and CPU use when idle, under traffic and afterwards
     Memory,
+    /// Methods, references and streams against plain calls, and the memory of references
+    References,
 }
 
 impl Options {
     pub(crate) fn runs(&self, case: Case) -> bool {
         self.only.is_empty() || self.only.contains(&case)
+    }
+
+    /// How many live references are weighed.
+    pub(crate) fn references(&self) -> u64 {
+        if self.quick { 20_000 } else { 1_000_000 }
     }
 
     pub(crate) fn entrants(&self) -> impl Iterator<Item = &'static Entrant> {

@@ -7,6 +7,7 @@
 //! 2. A worker with a [`Job`] warms up, sends `null`, and starts when it receives `null`.
 //! 3. It sends `null` when it has finished, and its [`Outcome`] when it receives `null` again, so
 //!    that summing up does not count as work.
+//! 4. A worker with no job answers each `null` with how many values it keeps for references.
 //!
 //! A worker exits as soon as its standard input closes, so that none outlives the benchmark.
 
@@ -44,6 +45,38 @@ pub(crate) enum Job {
     Pipeline(Pipeline),
     /// Echoes of ever-changing sizes, some of whose replies are kept for a while.
     Churn,
+    /// Each [`Operation`] in turn, for this long in all.
+    References(Duration),
+    /// Makes this many references, and keeps them.
+    Hoard(u64),
+}
+
+/// What the case of references times.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) enum Operation {
+    Call,
+    SharedMethod,
+    ExclusiveMethod,
+    CreateFetchDrop,
+    /// Calls that each bring a large tensor.
+    Pipelined {
+        depth: usize,
+    },
+    /// A stream of such tensors.
+    Stream,
+}
+
+impl Operation {
+    pub(crate) const ALL: [Self; 8] = [
+        Self::Call,
+        Self::SharedMethod,
+        Self::ExclusiveMethod,
+        Self::CreateFetchDrop,
+        Self::Pipelined { depth: 2 },
+        Self::Pipelined { depth: 4 },
+        Self::Pipelined { depth: 16 },
+        Self::Stream,
+    ];
 }
 
 /// One timed call at a time, to each of the other workers in turn.
@@ -82,4 +115,6 @@ pub(crate) struct Outcome {
     pub(crate) times: Vec<u64>,
     /// The most bytes that were in flight or kept at once.
     pub(crate) most_held: u64,
+    /// The mean time of an operation in each of its turns.
+    pub(crate) slices: Vec<(Operation, Duration)>,
 }

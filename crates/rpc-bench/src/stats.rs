@@ -24,8 +24,8 @@ impl Figures {
         Self {
             latency: (!micros.is_empty())
                 .then(|| (quantile(&micros, 0.5), quantile(&micros, 0.99))),
-            rate: quantile(&sorted(turns.iter().map(rate)), 0.5),
-            cores: quantile(&sorted(turns.iter().map(|turn| turn.cores)), 0.5),
+            rate: median(turns.iter().map(rate)),
+            cores: median(turns.iter().map(|turn| turn.cores)),
             calls: turns.iter().map(calls).sum(),
         }
     }
@@ -37,6 +37,11 @@ pub(crate) fn thin(mut values: Vec<u64>, most: usize) -> Vec<u64> {
     let kept = values.len().min(most);
     let middle_of_step = |step| values[(2 * step + 1) * values.len() / (2 * kept)];
     (0..kept).map(middle_of_step).collect()
+}
+
+/// `values` must not be empty.
+pub(crate) fn median(values: impl Iterator<Item = f64>) -> f64 {
+    quantile(&sorted(values), 0.5)
 }
 
 fn sorted(values: impl Iterator<Item = f64>) -> Vec<f64> {

@@ -11,6 +11,15 @@ pub(crate) const IDLE_RESIDENT: u64 = 32 << 20;
 /// How long after traffic a worker may take to get back under [`IDLE_RESIDENT`].
 pub(crate) const FALL_BACK: Duration = Duration::from_secs(30);
 
+/// What a method call may cost, in plain calls.
+pub(crate) const METHOD: f64 = 1.3;
+/// What making a value, fetching it and dropping its reference may cost, in plain calls.
+pub(crate) const CREATE_FETCH_DROP: f64 = 3.0;
+/// What an item of a stream may cost, in pipelined calls.
+pub(crate) const STREAM: f64 = 1.0;
+/// The bytes that a live reference may cost its owner.
+pub(crate) const REFERENCE_BYTES: f64 = 256.0;
+
 /// The memory that a worker may use while `held` bytes are in flight or kept.
 pub(crate) fn busy_resident(held: u64) -> u64 {
     2 * held + (64 << 20)

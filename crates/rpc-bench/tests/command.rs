@@ -42,6 +42,16 @@ fn the_rate_idle_and_crowd_cases_each_judge_tensor_rpc() {
 }
 
 #[test]
+fn references_are_timed_weighed_and_freed() {
+    let report = report("--only references --contenders shm-task");
+    assert_eq!(report.matches("\n| shm, ").count(), 8, "{report}");
+    let freed = report
+        .lines()
+        .find(|line| line.contains("holder is killed"));
+    assert!(freed.unwrap().ends_with(" met |"), "{report}");
+}
+
+#[test]
 fn a_check_with_no_peer_to_compare_with_fails() {
     let output = bench("--only echo --sizes 8 --contenders shm-task --check");
     assert!(!output.status.success());

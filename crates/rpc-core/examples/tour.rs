@@ -1,16 +1,15 @@
 //! Starts three worker processes on an embedded store, makes nested calls with tensors between them,
 //! checks the results, and prints the link used and its speed.
 
-use std::net::TcpListener;
-use std::process::Command;
+mod launch;
+
+use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use rpc_core::{Agent, CallContext, DType, Tensor, function};
 
 const WORKERS: [&str; 3] = ["trainer", "router", "server"];
-/// Set for the processes that this example starts.
-const WORKER: &str = "TOUR_WORKER";
 
 /// What a worker's handlers share.
 struct Bias(f32);
@@ -37,49 +36,14 @@ async fn echo(x: Tensor) -> Tensor {
     x
 }
 
-fn main() -> Result<()> {
-    match std::env::var(WORKER) {
-        Ok(name) => work(&name),
-        Err(_) => launch(),
-    }
-}
-
-/// Does what torchrun would: starts the workers, and tells them where rank 0 hosts the store.
-fn launch() -> Result<()> {
-    let port = TcpListener::bind("127.0.0.1:0")?.local_addr()?.port();
-    let start = |(rank, name): (usize, &&str)| {
-        Command::new(std::env::current_exe()?)
-            .env(WORKER, name)
-            .env("RANK", rank.to_string())
-            .env("WORLD_SIZE", WORKERS.len().to_string())
-            .env("MASTER_ADDR", "127.0.0.1")
-            .env("MASTER_PORT", port.to_string())
-            .spawn()
-    };
-    let mut children = WORKERS
-        .iter()
-        .enumerate()
-        .map(start)
-        .collect::<Result<Vec<_>, _>>()?;
-    let statuses = children
-        .iter_mut()
-        .map(|child| child.wait())
-        .collect::<Result<Vec<_>, _>>()?;
-    ensure!(
-        statuses.iter().all(|status| status.success()),
-        "a worker failed"
-    );
-    Ok(())
+fn main() -> Result<ExitCode> {
+    launch::run(&WORKERS, work)
 }
 
 #[tokio::main]
 async fn work(name: &str) -> Result<()> {
     let bias = Bias(if name == "server" { 1.0 } else { 0.5 });
-    let agent = Agent::builder(name)
-        .state(bias)
-        .join_timeout(Duration::from_secs(30))
-        .join()
-        .await?;
+    let agent = launch::builder(name).state(bias).join().await?;
     if name == "trainer" {
         train(&agent).await?;
     }

@@ -1,4 +1,4 @@
-//! The typed errors of joining, calling and shutting down.
+//! The typed errors of joining, calling, gathering and shutting down.
 
 use std::{fmt, io};
 
@@ -109,6 +109,32 @@ pub enum CallErrorKind {
     /// The handler panicked with this message.
     #[error("the handler panicked: {0}")]
     Panicked(String),
+    /// The call that was to make the value behind a reference failed.
+    #[error(
+        "the value was never made, as {} on {worker:?} failed: {cause}",
+        a_call_to(function)
+    )]
+    NotMade {
+        /// That call's function, if the value's owner has learnt it.
+        function: String,
+        /// Its callee.
+        worker: String,
+        /// Why it failed.
+        cause: Box<CallErrorKind>,
+    },
+    /// The value behind a reference has been freed, since the only worker known to hold it died just
+    /// as it passed the reference on.
+    #[error("the value is gone: its last known holder died while it passed the reference on")]
+    Gone,
+    /// A value can be borrowed only on the worker that owns it.
+    #[error("the value lives on that worker: fetch it, or call its methods")]
+    NotOwner,
+    /// The call is nested in a method of the same object, and one of the two takes `&mut self`.
+    #[error(
+        "it is nested in a method of the same object, and would wait for that for ever; make both \
+         take &self, or make the call detached and do not wait for it"
+    )]
+    Reentrant,
     /// The deadline passed.
     #[error("it timed out")]
     TimedOut,
@@ -165,7 +191,31 @@ fn unmapped(device: Device, in_result: bool, covered: &[Device]) -> String {
     }
 }
 
+fn a_call_to(function: &str) -> String {
+    match function {
+        "" => "a call".to_owned(),
+        function => format!("the call to {function:?}"),
+    }
+}
+
 impl CallErrorKind {
+    /// What readers get of a value whose making failed so. Along a chain of values, the first cause stays.
+    pub(crate) fn in_making(self, function: &str, worker: &str) -> Self {
+        match self {
+            Self::NotMade { .. } => self,
+            cause => Self::NotMade {
+                function: function.to_owned(),
+                worker: worker.to_owned(),
+                cause: Box::new(cause),
+            },
+        }
+    }
+
+    /// Whether a value was not made in time.
+    pub(crate) fn is_untimely(&self) -> bool {
+        matches!(self, Self::NotMade { cause, .. } if **cause == Self::TimedOut)
+    }
+
     pub(crate) fn not_run(self) -> Failure {
         self.ran(false)
     }
@@ -284,6 +334,29 @@ fn list(workers: &[WorkerInfo], causes: &[String]) -> String {
         .map(|(worker, cause)| format!("{worker}: {cause}"))
         .collect();
     lost.join("; ")
+}
+
+/// Why an operation on a [`Group`](crate::Group) failed.
+#[derive(Clone, Debug, PartialEq, Eq, Error)]
+#[non_exhaustive]
+pub enum GroupError {
+    /// No worker has this name or id.
+    #[error("there is no worker {0:?}")]
+    UnknownWorker(String),
+    /// This worker cannot take part in a round, as it is not among the members.
+    #[error("{0} is not a member of this group, so it can only call it")]
+    NotAMember(WorkerInfo),
+    /// Some members died, left, or did not come in time.
+    #[error("the round ended without {}", list(workers, causes))]
+    Missing {
+        /// Those members, by id.
+        workers: Vec<WorkerInfo>,
+        /// What became of each.
+        causes: Vec<String>,
+    },
+    /// These calls failed.
+    #[error("{}", .0.iter().map(CallError::to_string).collect::<Vec<_>>().join("; "))]
+    Calls(Vec<CallError>),
 }
 
 /// A handler asked for state that its agent was not given.

@@ -21,6 +21,9 @@
 //! # Ok(()) }
 //! ```
 
+// For the macros, in the functions that this crate serves itself.
+extern crate self as rpc_core;
+
 // Each module uses only those above it.
 mod clock;
 mod id;
@@ -42,18 +45,21 @@ mod peer;
 
 mod call;
 
+mod rref;
+
 mod agent;
 
 pub use agent::{Agent, AgentBuilder};
 pub use call::{Call, CallContext, DevicePath, LinkStatus, Reply};
 pub use device::{Device, DeviceMap, Storage};
-pub use error::{CallError, CallErrorKind, JoinError, MissingState, ShutdownError};
+pub use error::{CallError, CallErrorKind, GroupError, JoinError, MissingState, ShutdownError};
 pub use float8::{F8E4M3, F8E5M2};
 pub use half::{bf16, f16};
 pub use id::{ToWorker, Transport, Transports, WorkerId, WorkerInfo, WorkerKey};
 pub use num_complex::Complex;
-pub use rpc_macros::function;
+pub use rpc_macros::{function, object};
 pub use rpc_store as store;
+pub use rref::{Gathering, Group, Keeping, Local, LocalMut, Proxy, RRef, RemoteStream, Replies};
 pub use tensor::{DType, Element, Tensor, TensorError};
 
 /// What the macros expand to.
@@ -61,14 +67,22 @@ pub use tensor::{DType, Element, Tensor, TensorError};
 pub mod __private {
     pub use inventory;
 
-    pub use crate::call::{Function, arguments, finish, finish_result};
+    pub use crate::call::{
+        Encodable, Encoder, Finished, Function, Invocation, Mode, Opaque, Probe, Returned, Scope,
+        Value, failed,
+    };
     pub use crate::error::Failure;
+    pub use crate::rref::{Receiver, serve_fallible_stream, serve_stream};
     pub use crate::wire::Message;
 }
 
 #[cfg(doctest)]
 #[doc = include_str!("../../../docs/guide.md")]
 struct Guide;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/references.md")]
+struct References;
 
 #[cfg(doctest)]
 #[doc = include_str!("../../../docs/devices.md")]

@@ -4,13 +4,29 @@ use quote::{ToTokens, format_ident};
 use syn::visit::Visit;
 use syn::{
     Error, FnArg, GenericArgument, Ident, Pat, PathArguments, PathSegment, Result, ReturnType,
-    Type, parse_quote,
+    Type, TypeParamBound, parse_quote,
 };
 
 /// Serde implements its traits for tuples up to this length.
 const MAX_ARGUMENTS: usize = 16;
 
+/// How a method takes its object.
+#[derive(Clone, Copy)]
+pub(crate) enum Receiver {
+    Shared,
+    Exclusive,
+}
+
+/// What a returned stream yields.
+#[derive(Clone, Copy)]
+pub(crate) enum Streaming {
+    Items,
+    Results,
+}
+
 pub(crate) struct Signature {
+    pub(crate) is_async: bool,
+    pub(crate) receiver: Option<Receiver>,
     pub(crate) takes_context: bool,
     /// The parameters that travel.
     pub(crate) names: Vec<Ident>,
@@ -19,6 +35,7 @@ pub(crate) struct Signature {
     pub(crate) value: Type,
     /// Whether that comes wrapped in a `Result`.
     pub(crate) fallible: bool,
+    pub(crate) streaming: Option<Streaming>,
 }
 
 impl Signature {
@@ -26,23 +43,34 @@ impl Signature {
         if !signature.generics.params.is_empty() {
             return refuse(
                 &signature.generics,
-                "a #[function] cannot be generic: its callee must know the types",
+                "a remote function cannot be generic: its callee must know the types",
             );
         }
         if let Some(unsafety) = signature.unsafety {
             return refuse(
                 unsafety,
-                "a #[function] cannot be unsafe: any member may call it",
+                "a remote function cannot be unsafe: any member may call it",
             );
         }
         let (mut takes_context, mut names, mut types) = (false, Vec::new(), Vec::new());
-        for (index, input) in signature.inputs.iter().enumerate() {
-            let FnArg::Typed(input) = input else {
-                return refuse(
-                    input,
-                    "a #[function] cannot take `self`: use `CallContext::state`",
-                );
-            };
+        let receiver = match signature
+            .receiver()
+            .map(|receiver| (receiver, &*receiver.ty))
+        {
+            None => None,
+            Some((_, Type::Reference(this))) if this.mutability.is_some() => {
+                Some(Receiver::Exclusive)
+            }
+            Some((_, Type::Reference(_))) => Some(Receiver::Shared),
+            Some((receiver, _)) => {
+                return refuse(receiver, "a remote method takes `&self` or `&mut self`");
+            }
+        };
+        let inputs = signature.inputs.iter().filter_map(|input| match input {
+            FnArg::Typed(input) => Some(input),
+            FnArg::Receiver(_) => None,
+        });
+        for (index, input) in inputs.enumerate() {
             check_owned(&input.ty)?;
             if named(&input.ty, "CallContext").is_some() {
                 if index > 0 {
@@ -54,7 +82,7 @@ impl Signature {
             if names.len() == MAX_ARGUMENTS {
                 return refuse(
                     input,
-                    "a #[function] takes at most 16 arguments: group some in a struct",
+                    "a remote function takes at most 16 arguments: group some in a struct",
                 );
             }
             names.push(match &*input.pat {
@@ -67,10 +95,21 @@ impl Signature {
             ReturnType::Default => parse_quote!(()),
             ReturnType::Type(_, returned) => (**returned).clone(),
         };
-        let result = named(&returned, "Result").map(ok_type);
-        let (fallible, value) = (result.is_some(), result.unwrap_or(returned));
+        let (fallible, mut value) = unwrap_result(returned);
+        let streaming = stream_item(&value).cloned().map(|item| {
+            let (fallible, item) = unwrap_result(item);
+            value = parse_quote!(::rpc_core::RemoteStream<#item>);
+            if fallible {
+                Streaming::Results
+            } else {
+                Streaming::Items
+            }
+        });
         check_owned(&value)?;
         Ok(Self {
+            is_async: signature.asyncness.is_some(),
+            receiver,
+            streaming,
             takes_context,
             names,
             types,
@@ -80,7 +119,7 @@ impl Signature {
     }
 }
 
-fn refuse<T>(what: impl ToTokens, why: &str) -> Result<T> {
+pub(crate) fn refuse<T>(what: impl ToTokens, why: &str) -> Result<T> {
     Err(Error::new_spanned(what, why))
 }
 
@@ -96,6 +135,36 @@ fn named<'a>(ty: &'a Type, name: &str) -> Option<&'a PathSegment> {
             .filter(|segment| segment.ident == name),
         _ => None,
     }
+}
+
+/// Whether the type is spelled `Result`, and what it holds if all is well.
+fn unwrap_result(ty: Type) -> (bool, Type) {
+    let ok = named(&ty, "Result").map(ok_type);
+    (ok.is_some(), ok.unwrap_or(ty))
+}
+
+/// `T` of `impl Stream<Item = T>` or `BoxStream<'_, T>`.
+fn stream_item(ty: &Type) -> Option<&Type> {
+    let segment = match ty {
+        Type::Group(group) => return stream_item(&group.elem),
+        Type::ImplTrait(opaque) => opaque.bounds.iter().find_map(|bound| match bound {
+            TypeParamBound::Trait(bound) => bound
+                .path
+                .segments
+                .last()
+                .filter(|last| last.ident == "Stream"),
+            _ => None,
+        }),
+        ty => named(ty, "BoxStream"),
+    };
+    let PathArguments::AngleBracketed(arguments) = &segment?.arguments else {
+        return None;
+    };
+    arguments.args.iter().find_map(|argument| match argument {
+        GenericArgument::Type(item) => Some(item),
+        GenericArgument::AssocType(item) => Some(&item.ty),
+        _ => None,
+    })
 }
 
 /// `T` of `Result<T, ..>`; an alias with no arguments is taken to mean `()`.
@@ -146,7 +215,6 @@ mod tests {
             ("fn f() -> impl Send", "`impl Trait` cannot travel"),
             ("fn f<T>(value: T)", "cannot be generic"),
             ("unsafe fn f()", "cannot be unsafe"),
-            ("fn f(&self)", "cannot take `self`"),
             (
                 "fn f(n: u8, cx: CallContext)",
                 "must be the first parameter",

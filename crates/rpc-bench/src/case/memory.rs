@@ -28,11 +28,7 @@ struct Usage {
 }
 
 pub(super) fn run(options: &Options, scoreboard: &mut Scoreboard) -> Result<()> {
-    // The driver has no bearing on memory, so one entrant for each link is enough.
-    let mut entrants: Vec<_> = options.entrants().collect();
-    entrants.retain(|entrant| entrant.judged_link().is_some());
-    entrants.sort_by_key(|entrant| entrant.judged_link().map(|link| link.name()));
-    entrants.dedup_by_key(|entrant| entrant.judged_link());
+    let entrants = super::one_for_each_link(options);
     if entrants.is_empty() {
         return Ok(());
     }

@@ -2,6 +2,7 @@
 
 mod memory;
 mod race;
+mod references;
 mod standings;
 
 use std::time::Duration;
@@ -34,6 +35,9 @@ pub(crate) fn run(options: &Options, scoreboard: &mut Scoreboard) -> Result<()> 
         let results = race.run(options.rounds())?;
         let table = standings::judge(&race.title, race.traffic, &results, scoreboard);
         println!("### {}\n\n{table}", race.title);
+    }
+    if options.runs(Case::References) {
+        references::run(options, scoreboard)?;
     }
     if options.runs(Case::Memory) {
         memory::run(options, scoreboard)?;
@@ -91,6 +95,15 @@ fn crowd(options: &Options) -> Race {
         shape: Shape::Crowd { workers, cores },
         runners: serial(headliners(options), SMALLEST, None, options.turn() * 5),
     }
+}
+
+/// For cases on which the way of driving has no bearing.
+fn one_for_each_link(options: &Options) -> Vec<&'static Entrant> {
+    let mut entrants: Vec<_> = options.entrants().collect();
+    entrants.retain(|entrant| entrant.judged_link().is_some());
+    entrants.sort_by_key(|entrant| entrant.judged_link().map(|link| link.name()));
+    entrants.dedup_by_key(|entrant| entrant.judged_link());
+    entrants
 }
 
 /// The entrants that have targets, and their rivals.

@@ -40,6 +40,11 @@ pub(crate) trait Contender: Sized + Send + Sync + 'static {
         async move { Ok(Self::Buffer::zeroed(size)) }
     }
 
+    /// The agent, if this is tensor-rpc.
+    fn agent(&self) -> Option<&rpc_core::Agent> {
+        None
+    }
+
     /// Fails if the calls did not take the path that their row claims.
     fn check_path(&self) -> Result<()> {
         Ok(())

@@ -133,6 +133,10 @@ impl<F: Calling> Contender for TensorRpc<F> {
         Ok(self.agent.shared_zeros(to, DType::U8, &shape).await?)
     }
 
+    fn agent(&self) -> Option<&Agent> {
+        Some(&self.agent)
+    }
+
     fn check_path(&self) -> Result<()> {
         for &callee in &self.callees {
             let used = self.agent.link(callee).map(|l| l.transport.to_string());

@@ -4,9 +4,11 @@ mod churn;
 mod input;
 mod parent;
 mod pipeline;
+mod references;
 mod serial;
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::{Context, Result};
 use tokio::runtime::{Builder, Runtime};
@@ -69,7 +71,10 @@ async fn work<C: Contender>(seat: Seat) -> Result<()> {
     let contender = Arc::new(C::join(&seat, &mut parent).await?);
     if let Some(job) = seat.job {
         let callees = seat.callees().len();
+        let agent = || contender.agent().context("only tensor-rpc has references");
         let outcome = match job {
+            Job::References(span) => references::compare(agent()?, span, &mut parent).await?,
+            Job::Hoard(count) => references::hoard(agent()?, count, &mut parent).await?,
             Job::Serial(job) => serial::run(&*contender, job, callees, &mut parent).await?,
             Job::Pipeline(job) => pipeline::run(&contender, job, &mut parent).await?,
             Job::Churn => churn::run(&*contender, &mut parent).await?,
@@ -77,5 +82,8 @@ async fn work<C: Contender>(seat: Seat) -> Result<()> {
         contender.check_path()?;
         parent.tell(&outcome)?;
     }
-    std::future::pending().await
+    loop {
+        parent.hear::<()>().await?;
+        parent.tell(&references::LIVE.load(Relaxed))?;
+    }
 }

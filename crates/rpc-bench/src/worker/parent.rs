@@ -40,7 +40,7 @@ impl Parent {
         Ok(writeln!(stdout(), "{}", serde_json::to_string(message)?)?)
     }
 
-    async fn hear<T: DeserializeOwned>(&mut self) -> Result<T> {
+    pub(super) async fn hear<T: DeserializeOwned>(&mut self) -> Result<T> {
         let line = self.0.recv().await.context("the benchmark hung up")?;
         Ok(serde_json::from_str(&line)?)
     }

@@ -18,6 +18,7 @@ use crate::device::Wishes;
 use crate::error::JoinError;
 use crate::id::{WorkerId, WorkerInfo};
 use crate::link::{Endpoint, Listeners};
+use crate::rref;
 use crate::settings::Settings;
 
 /// A builder's contents, checked.
@@ -40,8 +41,9 @@ pub(super) async fn join(
         overrides,
         store,
         secret,
-        states,
+        mut states,
     } = builder;
+    rref::add_states(&mut states);
     call::check_functions()?;
     rpc_store::check_name(&name)?;
     let settings = overrides.resolve(std::env::var_os)?;
@@ -148,6 +150,7 @@ impl Applicant {
             settings,
             workers,
             own_id,
+            group: u128::from_le_bytes(roster.run) as u64,
             endpoint,
             states,
             user_runtime,

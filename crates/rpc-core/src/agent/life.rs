@@ -13,6 +13,7 @@ use crate::call::Hub;
 use crate::error::ShutdownError;
 use crate::id::WorkerId;
 use crate::peer::Note;
+use crate::rref;
 
 /// What a joined agent keeps going.
 pub(super) struct Duties {
@@ -29,6 +30,7 @@ impl Drop for Duties {
     fn drop(&mut self) {
         self.hub.stop(None);
         self.hub.hang_up();
+        rref::clear_states(&self.hub);
     }
 }
 

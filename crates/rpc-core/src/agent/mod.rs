@@ -15,7 +15,7 @@ pub use builder::AgentBuilder;
 use serde::de::DeserializeOwned;
 
 use self::life::Life;
-use crate::call::{Call, Hub, LinkStatus, Reply, block_on};
+use crate::call::{Call, Hub, LinkStatus, Origin, Reply, block_on};
 use crate::device::{Device, DeviceMap, Storage};
 use crate::error::{CallError, CallErrorKind, ShutdownError};
 use crate::id::{ToWorker, WorkerInfo};
@@ -43,6 +43,12 @@ impl Agent {
     /// Starts to describe the worker of this name. Names match `[A-Za-z0-9_:-]{1,127}`.
     pub fn builder(name: &str) -> AgentBuilder {
         AgentBuilder::new(name)
+    }
+
+    #[inline]
+    fn origin(&self) -> Origin<'_> {
+        let (hub, parent) = (&self.0.hub, None);
+        Origin { hub, parent }
     }
 
     /// This worker.
@@ -87,7 +93,7 @@ impl Agent {
     /// full as well, it fails as [`Overloaded`](CallErrorKind::Overloaded); see [`Agent::ready`].
     #[inline]
     pub fn call<T>(&self, to: impl ToWorker, call: Call<T>) -> Reply<T> {
-        self.0.hub.call(to.to_worker(), call)
+        self.origin().call(to.to_worker(), call)
     }
 
     /// Sends a call and blocks this thread until its result is there. It waits however full the queue is.
@@ -96,7 +102,7 @@ impl Agent {
         to: impl ToWorker,
         call: Call<T>,
     ) -> Result<T, CallError> {
-        self.0.hub.call_blocking(to.to_worker(), call)
+        self.origin().call_patiently(to.to_worker(), call).wait()
     }
 
     /// Waits until there is a link to a worker, and a call to it would not be queued. Cancel-safe.
@@ -123,6 +129,8 @@ impl Agent {
             .await?;
         Tensor::filling(Storage::host(buffer), dtype, shape).map_err(fail)
     }
+
+    crate::rref::worker_methods!();
 
     /// Goes on serving until every worker has called this and no call is left anywhere, and then stops.
     ///

@@ -213,6 +213,7 @@ impl Hub {
         let accounts = state.outbox.link_up();
         drop(state);
         self.end_doubt(peer);
+        self.note_link(&session);
         accounts
             .into_iter()
             .for_each(|account| self.drain(peer, account));
@@ -243,6 +244,7 @@ impl Hub {
 
         session.link.close();
         session.courier.close();
+        self.note_link(session);
         self.cancel_served(peer, |served| {
             served.session.has_ended() && !served.is_detached()
         });
@@ -278,6 +280,7 @@ impl Hub {
                 tracing::warn!(peer = peer.info.name(), reason, "a worker is dead");
             }
             state.standing = standing;
+            self.mourn(peer.id());
         }
         drop(state);
         self.refuse_calls(peer);

@@ -1,24 +1,23 @@
 //! What a handler knows of the call that it serves.
 
-use std::any::{TypeId, type_name};
+use std::any::type_name;
 use std::fmt;
 use std::ops::Deref;
-use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
 use futures_util::task::AtomicWaker;
 use serde::de::DeserializeOwned;
 
-use super::outgoing::WhenFull;
 use super::session::Session;
-use super::{Call, Reply};
+use super::{Call, Origin, Reply};
 use crate::clock::Moment;
-use crate::device::DeviceMap;
+use crate::device::{Device, DeviceMap};
 use crate::error::{CallError, MissingState};
-use crate::id::{ToWorker, WorkerInfo};
-use crate::wire::{Header, Metadata, Parsed};
+use crate::id::{ToWorker, ValueKey, WorkerInfo};
+use crate::wire::{Header, Metadata, Parsed, TurnMark};
 
 scoped_tls::scoped_thread_local!(static CURRENT: Served);
 
@@ -30,6 +29,16 @@ pub(super) fn with_current<T>(act: impl FnOnce(Option<&Served>) -> T) -> T {
     } else {
         act(None)
     }
+}
+
+/// Runs `act` with the agent whose handler this thread is running.
+pub(crate) fn current_origin<T>(act: impl FnOnce(Origin<'_>) -> T) -> T {
+    CURRENT.with(|served| {
+        act(Origin {
+            hub: &served.session.hub,
+            parent: None,
+        })
+    })
 }
 
 /// A call that came in, and the link that its answer goes out on.
@@ -53,6 +62,13 @@ pub(super) struct Request {
     pub(super) id: u64,
     pub(super) depth: u16,
     pub(super) metadata: Metadata,
+    pub(super) arrived: Moment,
+    /// The value that it is a method of.
+    pub(super) target: Option<ValueKey>,
+    /// Once it has its turn on that value: the turn's epoch, and where the value has been placed.
+    pub(super) turn: OnceLock<(u32, Option<Device>)>,
+    /// Whether its long wait for that turn has been logged.
+    reported: AtomicBool,
     deadline: AtomicU64,
     detached: AtomicBool,
     /// Whether the caller has given up the result of a detached call.
@@ -68,7 +84,9 @@ impl Request {
         Self {
             id: frame.header.call,
             depth: frame.header.depth,
-            metadata: std::mem::take(&mut frame.metadata),
+            metadata: std::mem::take(&mut frame.heading.metadata),
+            arrived: now,
+            target: frame.heading.target,
             deadline: AtomicU64::new(now.0.saturating_add(frame.header.remaining)),
             detached: AtomicBool::new(frame.header.has(Header::DETACHED)),
             ..Self::default()
@@ -106,9 +124,19 @@ impl Request {
         self.detached.load(Relaxed)
     }
 
-    pub(super) fn cancel(&self) {
-        self.cancelled.store(true, SeqCst);
-        self.on_cancel.wake();
+    pub(super) fn is_waiting_for_turn(&self) -> bool {
+        self.target.is_some() && self.turn.get().is_none()
+    }
+
+    /// False if it has been marked before.
+    pub(super) fn mark_reported(&self) -> bool {
+        !self.reported.swap(true, Relaxed)
+    }
+
+    /// The device of the value that this call makes, or is a method of.
+    #[inline]
+    pub(super) fn placement(&self) -> Option<Device> {
+        self.metadata.placement().or_else(|| self.turn.get()?.1)
     }
 
     #[inline]
@@ -118,6 +146,22 @@ impl Request {
 }
 
 impl Served {
+    pub(super) fn cancel(&self) {
+        self.request.cancelled.store(true, SeqCst);
+        self.on_cancel.wake();
+        self.session.hub.leave_queue(self);
+    }
+
+    /// The turn that this call has on an object.
+    #[inline]
+    pub(super) fn turn(&self) -> Option<TurnMark> {
+        Some(TurnMark {
+            key: self.target?,
+            epoch: self.request.turn.get()?.0,
+            owner: self.session.hub.own_id,
+        })
+    }
+
     /// Runs a piece of the handler. Calls made meanwhile, through any handle, are nested in this one.
     #[inline]
     pub(super) fn enter<T>(&self, handler: impl FnOnce() -> T) -> T {
@@ -156,10 +200,7 @@ impl CallContext {
 
     /// The value of this type that was given to [`AgentBuilder::state`](crate::AgentBuilder::state).
     pub fn state<T: Send + Sync + 'static>(&self) -> Result<&T, MissingState> {
-        let state = self.0.session.hub.states.get(&TypeId::of::<T>());
-        state
-            .and_then(|state| state.downcast_ref())
-            .ok_or(MissingState(type_name::<T>()))
+        (self.0.session.hub.state()).ok_or(MissingState(type_name::<T>()))
     }
 
     /// What [`Call::metadata`] set for `key`, on this call or one that it is nested in.
@@ -173,12 +214,20 @@ impl CallContext {
         own.unwrap_or(&self.0.session.peer.assignment.from)
     }
 
+    /// The device that this call's object has been placed on, as by `remote("worker/cuda:1", ..)`, or
+    /// else the CPU.
+    pub fn device(&self) -> Device {
+        self.0.placement().unwrap_or(Device::CPU)
+    }
+
+    pub(crate) fn origin(&self) -> Origin<'_> {
+        let (hub, parent) = (&self.0.session.hub, Some(self));
+        Origin { hub, parent }
+    }
+
     /// Makes a nested call. See [`Agent::call`](crate::Agent::call).
     pub fn call<T>(&self, to: impl ToWorker, call: Call<T>) -> Reply<T> {
-        self.0
-            .session
-            .hub
-            .send_call(to.to_worker(), call, Some(&self.0), WhenFull::Fail)
+        self.origin().call(to.to_worker(), call)
     }
 
     /// Makes a nested call from a plain handler. See [`Agent::call_blocking`](crate::Agent::call_blocking).
@@ -187,11 +236,7 @@ impl CallContext {
         to: impl ToWorker,
         call: Call<T>,
     ) -> Result<T, CallError> {
-        self.0
-            .session
-            .hub
-            .send_call(to.to_worker(), call, Some(&self.0), WhenFull::Wait)
-            .wait()
+        self.origin().call_patiently(to.to_worker(), call).wait()
     }
 
     /// Waits until a nested call would leave at once. See [`Agent::ready`](crate::Agent::ready).

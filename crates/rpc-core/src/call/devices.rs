@@ -1,9 +1,11 @@
 //! The devices of an agent, and the streams that its calls have on them.
 
-use std::collections::BTreeSet;
+use std::collections::btree_map::Entry;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use crate::device::{Converter, Device, DeviceError, Storage, Streams, converter_of};
+use crate::device::{self, Converter, Device, DeviceError, Extent, Storage, Streams, converter_of};
+use crate::tensor::Tensor;
 use crate::wire::Message;
 
 /// Those that the agent uses, by kind. The CPU is not among them.
@@ -44,6 +46,35 @@ impl Devices {
         let streams = self.0.iter().filter_map(of_kind);
         let nested = streams.reduce(|outer, inner| Box::new(Nested(outer, inner)));
         nested.map(CallStreams)
+    }
+
+    /// As [`Self::streams_for`], for a value that has been placed on `device`, which the agent need not
+    /// have been told of. The arguments' CPU tensors move there.
+    #[inline(never)]
+    pub(super) fn place(
+        &self,
+        device: Device,
+        arguments: &mut Message,
+    ) -> Result<Option<CallStreams>, DeviceError> {
+        device::open(device)?;
+        let mut moved = BTreeMap::new();
+        for tensor in arguments
+            .tensors_mut()
+            .iter_mut()
+            .filter(|tensor| tensor.device() == Device::CPU)
+        {
+            let (storage, view) = (tensor.storage().clone(), &tensor.view);
+            let (_, copy) = match moved.entry(storage.identity()) {
+                Entry::Occupied(known) => known.into_mut(),
+                Entry::Vacant(new) => new.insert((
+                    storage.clone(),
+                    device::transfer(Extent::whole(storage), device)?,
+                )),
+            };
+            *tensor = Tensor::new(copy.clone(), view.dtype, view.layout.clone())
+                .expect("it is as long as before");
+        }
+        Ok(Self::new(&self.all().chain([device]).collect()).streams_for(arguments))
     }
 
     /// Makes this thread's current streams follow the tensors of a result.

@@ -1,17 +1,14 @@
 //! The functions of this program, as `#[function]` registers them at link time.
 
-use std::error::Error;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::Duration;
 
 use futures_util::future::BoxFuture;
 use once_cell::sync::Lazy;
 use rustc_hash::FxHashMap;
-use serde::Serialize;
-use serde::de::DeserializeOwned;
 
-use super::CallContext;
-use crate::error::{CallErrorKind, Failure, JoinError};
+use super::{CallContext, Finished, Invocation, Mode};
+use crate::error::{Failure, JoinError};
 use crate::wire::Message;
 
 /// A handler is quick if it takes less than this, which is about what waking another thread costs.
@@ -23,24 +20,27 @@ pub(super) type Outcome = Result<Message, Failure>;
 pub struct Function {
     name: &'static str,
     module: &'static str,
+    mode: Option<Mode>,
     handler: Handler,
 }
 
 #[derive(Clone, Copy)]
 pub(super) enum Handler {
-    Async(fn(&CallContext, Message) -> BoxFuture<'static, Outcome>),
-    Plain(fn(&CallContext, Message) -> Outcome),
+    Async(fn(&CallContext, Invocation) -> BoxFuture<'static, Finished>),
+    Plain(fn(&CallContext, Invocation) -> Finished),
 }
 
 impl Function {
     pub const fn asynchronous(
         name: &'static str,
         module: &'static str,
-        handler: fn(&CallContext, Message) -> BoxFuture<'static, Outcome>,
+        mode: Option<Mode>,
+        handler: fn(&CallContext, Invocation) -> BoxFuture<'static, Finished>,
     ) -> Self {
         Self {
             name,
             module,
+            mode,
             handler: Handler::Async(handler),
         }
     }
@@ -48,11 +48,13 @@ impl Function {
     pub const fn plain(
         name: &'static str,
         module: &'static str,
-        handler: fn(&CallContext, Message) -> Outcome,
+        mode: Option<Mode>,
+        handler: fn(&CallContext, Invocation) -> Finished,
     ) -> Self {
         Self {
             name,
             module,
+            mode,
             handler: Handler::Plain(handler),
         }
     }
@@ -63,6 +65,9 @@ inventory::collect!(Function);
 /// A function, and how long it has lately held a thread.
 pub(super) struct Entry {
     pub(super) handler: Handler,
+    /// How it uses its object, if it is a method.
+    pub(super) mode: Option<Mode>,
+    pub(super) name: &'static str,
     module: &'static str,
     nanos: AtomicU32,
 }
@@ -102,11 +107,14 @@ impl Table {
         for &Function {
             name,
             module,
+            mode,
             handler,
         } in functions
         {
             let entry = Entry {
                 handler,
+                mode,
+                name,
                 module,
                 nanos: AtomicU32::new(0),
             };
@@ -128,38 +136,4 @@ pub(crate) fn check_functions() -> Result<(), JoinError> {
 #[inline]
 pub(super) fn find(name: &[u8]) -> Option<&'static Entry> {
     TABLE.by_name.get(name)
-}
-
-#[doc(hidden)]
-#[inline]
-pub fn arguments<T: DeserializeOwned>(message: Message) -> Result<T, Failure> {
-    message
-        .decode()
-        .map_err(|cause| CallErrorKind::BadArguments(cause).not_run())
-}
-
-/// Takes the value, so that the reply holds the only handles to its tensors and can move them.
-#[doc(hidden)]
-#[inline]
-pub fn finish<T: Serialize>(value: T) -> Outcome {
-    Message::encode(&value).map_err(|failure| failure.0.kind.ran(true))
-}
-
-#[doc(hidden)]
-#[inline]
-pub fn finish_result<T: Serialize, E: Into<Box<dyn Error + Send + Sync>>>(
-    result: Result<T, E>,
-) -> Outcome {
-    finish(result.map_err(|error| failed(&*error.into()))?)
-}
-
-fn failed(error: &(dyn Error + 'static)) -> Failure {
-    let chain = std::iter::successors(Some(error), |&error| error.source());
-    CallErrorKind::Failed(
-        chain
-            .map(ToString::to_string)
-            .collect::<Vec<_>>()
-            .join(": "),
-    )
-    .ran(true)
 }

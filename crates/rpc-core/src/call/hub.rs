@@ -4,16 +4,19 @@ use std::any::{Any, TypeId};
 use std::io;
 use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 use tokio::runtime::Handle;
 use tokio::sync::{Notify, mpsc};
+use tokio::task::JoinSet;
 
 use super::devices::Devices;
 use super::handlers::Handlers;
 use super::inbox::Inbox;
 use super::lease::Leases;
+use super::refs::Refs;
 use super::session::{LinkStatus, Session};
 use super::slot::Slot;
 use super::spin::Patience;
@@ -35,6 +38,8 @@ pub(crate) struct Parts {
     pub(crate) settings: Settings,
     pub(crate) workers: Vec<(WorkerInfo, Assignment)>,
     pub(crate) own_id: WorkerId,
+    /// Stands for this run of the group.
+    pub(crate) group: u64,
     pub(crate) endpoint: Arc<Endpoint>,
     pub(crate) states: States,
     /// Where async handlers go on once they have had to wait.
@@ -49,8 +54,9 @@ pub(crate) struct Hub {
     pub(super) peers: Vec<Arc<Peer>>,
     by_name: FxHashMap<Box<str>, WorkerId>,
     pub(super) endpoint: Arc<Endpoint>,
-    pub(super) states: States,
+    states: States,
     pub(super) devices: Devices,
+    pub(super) refs: Refs,
     /// The agent's own runtime, which runs no user code.
     pub(super) runtime: Handle,
     pub(super) user_runtime: Handle,
@@ -153,6 +159,11 @@ impl Peer {
     }
 
     #[inline]
+    pub(super) fn id(&self) -> WorkerId {
+        self.info.id()
+    }
+
+    #[inline]
     pub(super) fn session(&self) -> Option<Arc<Session>> {
         self.state.lock().session.clone()
     }
@@ -165,6 +176,7 @@ impl Hub {
             settings,
             workers,
             own_id,
+            group,
             endpoint,
             states,
             user_runtime,
@@ -173,6 +185,7 @@ impl Hub {
         let (tower, bells) = Tower::new()?;
         fork::watch();
         let hub = Arc::new(Self {
+            refs: Refs::new(group, own_id, workers.len(), user_runtime.clone()),
             devices: Devices::new(&workers[own_id.index()].1.devices),
             by_name: workers
                 .iter()
@@ -249,6 +262,26 @@ impl Hub {
         )
     }
 
+    /// The value of this type that the builder was given, or that the agent keeps for itself.
+    pub(crate) fn state<T: Any>(&self) -> Option<&T> {
+        self.states.get(&TypeId::of::<T>())?.downcast_ref()
+    }
+
+    pub(crate) fn call_timeout(&self) -> Duration {
+        self.settings.call_timeout
+    }
+
+    /// A timer on the agent's own runtime, which can be awaited anywhere. It also ends with that runtime.
+    pub(crate) fn sleep(&self, time: Duration) -> impl Future<Output = ()> + Send + use<> {
+        let mut timer = JoinSet::new();
+        timer.spawn_on(async move { tokio::time::sleep(time).await }, &self.runtime);
+        async move { drop(timer.join_next().await) }
+    }
+
+    pub(crate) fn runtime(&self) -> &Handle {
+        &self.runtime
+    }
+
     pub(crate) fn standing(&self, worker: WorkerId) -> Standing {
         self.peers[worker.index()].state.lock().standing.clone()
     }
@@ -261,6 +294,7 @@ impl Hub {
             (state.outbox.len() == 0 && state.in_doubt.is_empty())
                 .then(|| served + state.outbox.total())
         };
-        self.peers.iter().map(of_peer).sum()
+        let tally: Option<u64> = self.peers.iter().map(of_peer).sum();
+        tally.filter(|_| self.has_no_letters())
     }
 }

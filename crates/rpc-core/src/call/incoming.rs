@@ -6,11 +6,12 @@ use parking_lot::MutexGuard;
 use serde::de::DeserializeOwned;
 use smallvec::SmallVec;
 
-use super::context::Request;
+use super::context::{Request, Served};
 use super::courier::{Parcels, Waybill};
-use super::function;
+use super::function::{self, Entry};
 use super::hub::Hub;
 use super::inbox::Inbox;
+use super::refs::Receiving;
 use super::serve::{Job, Responder};
 use super::session::Session;
 use crate::clock::Moment;
@@ -19,7 +20,7 @@ use crate::error::{CallErrorKind, Failure};
 use crate::id::WorkerId;
 use crate::link::Attachments;
 use crate::peer::Standing;
-use crate::wire::{Frame, Header, Kind, Malformed, Message, Parsed};
+use crate::wire::{Frame, Header, Heading, Kind, Malformed, Message, Parsed};
 
 /// A frame's body, or why it is lost to its call.
 pub(super) type Body = Result<Message, CallErrorKind>;
@@ -52,43 +53,90 @@ impl<'a> Intake<'a> {
             self.inbox = None;
             return hub.dispatch(session, &frame, attachments);
         }
-        let body = frame.body;
-        match (function::find(frame.name), attachments) {
-            (Some(function), Attachments::Here(storages)) if !frame.header.has(Header::PARCELS) => {
-                let arguments = unpack(body, storages, Ok(Vec::new()))?;
-                match (self.admit(&mut frame)?, arguments) {
-                    (Some(responder), Ok(arguments)) => self.jobs.push(Job {
-                        responder,
-                        function,
-                        arguments,
-                    }),
-                    (responder, Err(kind)) => self.refuse(responder, kind),
-                    (None, _) => {}
-                }
+        let Some(mut responder) = self.admit(&mut frame)? else {
+            return Ok(());
+        };
+        let Heading {
+            target,
+            makes,
+            name,
+            ..
+        } = frame.heading;
+        let function =
+            function::find(name).filter(|found| found.mode.is_some() == target.is_some());
+        if target.is_some() || makes.is_some() {
+            // Reaching a cell can answer other calls.
+            self.inbox = None;
+        }
+        if let Some(cell) = makes.and_then(|key| hub.cell(key, session.peer.id())) {
+            responder.make(cell, function.map_or("", |function| function.name));
+        }
+        let cell = target.map(|key| hub.cell(key, session.peer.id()));
+        let is_whole =
+            !frame.header.has(Header::CARGO) && (target.is_none() || session.convoys.are_none());
+        match (function, attachments, cell) {
+            (Some(function), Attachments::Here(storages), None) if is_whole => {
+                let job = self.job(
+                    responder,
+                    function,
+                    unpack(frame.body, storages, Ok(Vec::new())),
+                )?;
+                self.jobs.extend(job);
             }
-            (Some(function), coming) => {
-                let Some(responder) = self.admit(&mut frame)? else {
-                    return Ok(());
-                };
-                self.inbox = None;
-                hub.with_body(session, &frame, coming, move |hub, _, arguments| {
-                    match arguments {
-                        Ok(arguments) => hub.submit([Job {
-                            responder,
-                            function,
-                            arguments,
-                        }]),
-                        Err(kind) => responder.fail(kind.not_run()),
+            (Some(function), Attachments::Here(storages), Some(Some(cell))) if is_whole => {
+                let job = self.job(
+                    responder,
+                    function,
+                    unpack(frame.body, storages, Ok(Vec::new())),
+                )?;
+                self.jobs
+                    .extend(job.and_then(|job| hub.queue_for(&cell, job)));
+            }
+            (Some(function), attachments, cell @ (None | Some(Some(_)))) => {
+                // They may be older calls on the same object.
+                self.finish();
+                let place = target
+                    .zip(cell.flatten())
+                    .map(|(key, cell)| session.join_convoy(key, cell));
+                hub.with_body(session, &frame, attachments, move |_, _, arguments| {
+                    match (arguments, place) {
+                        (Err(kind), _) => responder.fail(kind.not_run()),
+                        (Ok(arguments), None) => Job::new(responder, function, arguments).submit(),
+                        (Ok(arguments), Some(place)) => {
+                            place.fill(Job::new(responder, function, arguments))
+                        }
                     }
                     Ok(())
                 })?;
             }
-            (None, _) => {
-                let responder = self.admit(&mut frame)?;
-                self.refuse(responder, CallErrorKind::UnknownFunction);
+            (function, ..) => {
+                self.inbox = None;
+                if frame.header.has(Header::REFERENCES) {
+                    drop(Receiving::begin(session, Waybill::of(&frame.header)));
+                }
+                let kind = function.map_or(CallErrorKind::UnknownFunction, |_| CallErrorKind::Gone);
+                responder.fail(kind.not_run());
             }
         }
         Ok(())
+    }
+
+    #[inline(always)]
+    fn job(
+        &mut self,
+        responder: Responder,
+        function: &'static Entry,
+        arguments: Result<Body, Malformed>,
+    ) -> Result<Option<Job>, Malformed> {
+        if let Ok(Ok(arguments)) = arguments {
+            return Ok(Some(Job::new(responder, function, arguments)));
+        }
+        // Answering takes this lock.
+        self.inbox = None;
+        if let Err(kind) = arguments? {
+            responder.fail(kind.not_run());
+        }
+        Ok(None)
     }
 
     /// Hands the requests to the handler threads.
@@ -114,13 +162,6 @@ impl<'a> Intake<'a> {
         session.hub.watch.wake_by(call.0.deadline(), self.now);
         Ok(Some(Responder::new(call)))
     }
-
-    fn refuse(&mut self, responder: Option<Responder>, reason: CallErrorKind) {
-        self.inbox = None;
-        if let Some(responder) = responder {
-            responder.fail(reason.not_run());
-        }
-    }
 }
 
 impl Hub {
@@ -134,7 +175,7 @@ impl Hub {
     ) -> Result<(), Malformed> {
         let (id, header) = (frame.header.call, frame.header);
         // The call may have been answered already, which is no error.
-        let steer = |change: fn(&Request)| {
+        let steer = |change: fn(&Served)| {
             let call = session.peer.inbox.lock().get(id);
             call.inspect(|call| change(&call.0));
             Ok(())
@@ -178,10 +219,18 @@ impl Hub {
                     session.take_shipping(header, body)
                 })
             }
+            Kind::Letter => self.with_body(session, frame, attachments, |hub, session, letter| {
+                hub.read_letter(session, control(letter)?);
+                Ok(())
+            }),
+            Kind::Read => {
+                self.letter_was_read(session.peer.id(), id);
+                Ok(())
+            }
             Kind::Taken => session.take_receipt(id),
-            Kind::Note => session.take_note(frame.name, frame.body),
-            Kind::Cancel => steer(Request::cancel),
-            Kind::Detach => steer(Request::detach),
+            Kind::Note => session.take_note(frame.heading.name, frame.body),
+            Kind::Cancel => steer(Served::cancel),
+            Kind::Detach => steer(|served| served.detach()),
             Kind::Ping => {
                 session.signal(Frame::signal(Kind::Heartbeat, 0));
                 Ok(())
@@ -200,7 +249,7 @@ impl Hub {
         then: impl FnOnce(&Arc<Self>, &Arc<Session>, Body) -> Result<(), Malformed> + Send + 'static,
     ) -> Result<(), Malformed> {
         match attachments {
-            Attachments::Here(storages) if !frame.header.has(Header::PARCELS) => {
+            Attachments::Here(storages) if !frame.header.has(Header::CARGO) => {
                 then(self, session, unpack(frame.body, storages, Ok(Vec::new()))?)
             }
             attachments => {
@@ -220,6 +269,13 @@ fn await_body(
     then: Box<Then>,
 ) {
     let (header, body, own) = (frame.header, frame.body.to_vec(), session.clone());
+    let receiving = match header.has(Header::REFERENCES) {
+        true => match Receiving::begin(session, Waybill::of(&header)) {
+            None => return,
+            receiving => receiving,
+        },
+        false => None,
+    };
     let finish = move |storages: Option<Vec<Storage>>, parcels: Parcels| {
         let body = match storages {
             Some(storages) => unpack(&body, storages, parcels),
@@ -229,7 +285,13 @@ fn await_body(
                 "its receiver could not allocate the message's tensors".to_owned(),
             ))),
         };
-        if let Err(error) = body.and_then(|body| then(&own.hub, &own, body)) {
+        let delivered = body.and_then(|mut body| {
+            if let (Ok(message), Some(receiving)) = (&mut body, receiving) {
+                receiving.adopt(message)?;
+            }
+            then(&own.hub, &own, body)
+        });
+        if let Err(error) = delivered {
             own.hub.end_session(&own, &error.to_string());
         }
     };
@@ -241,7 +303,7 @@ fn await_body(
         }
     };
     match header.has(Header::PARCELS) {
-        true => session.expect_parcels(Waybill::new(header.bound(), header.call), with_parcels),
+        true => session.expect_parcels(Waybill::of(&header), with_parcels),
         false => with_parcels(Ok(Vec::new())),
     }
 }

@@ -2,8 +2,10 @@
 //!
 //! A [`Hub`] is the inside of an agent. The files here each add one job to it:
 //!
-//! - making a call: `request` → `outgoing` → `reply`
-//! - serving one: `incoming` → `handlers` → `shift` → `serve`, with `inbox`, `congestion`, `function` and `context`
+//! - making a call: `request` → `origin` → `outgoing` → `reply`
+//! - serving one: `incoming` → `handlers` → `shift` → `serve`, with `inbox`, `congestion`, `function`,
+//!   `invocation` and `context`
+//! - values behind references: `refs`
 //! - links: `connect` opens and ends a `session`, and `watch` is the I/O thread
 //! - tensors on devices: `devices` has their streams, and the `courier` carries them
 //! - waiting without sleeping: `spin`, `turns` and `lease`
@@ -21,8 +23,11 @@ mod handlers;
 mod hub;
 mod inbox;
 mod incoming;
+mod invocation;
 mod lease;
+mod origin;
 mod outgoing;
+mod refs;
 mod reply;
 mod request;
 mod serve;
@@ -35,11 +40,19 @@ mod turns;
 mod watch;
 
 pub use context::CallContext;
+pub(crate) use context::current_origin;
 pub use courier::DevicePath;
+pub use function::Function;
 pub(crate) use function::check_functions;
-pub use function::{Function, arguments, finish, finish_result};
 pub(crate) use hub::{Hub, Parts, States};
+pub use invocation::{Encodable, Finished, Invocation, Opaque, Probe, Returned, Scope, failed};
+pub(crate) use invocation::{encode, refuse};
+pub(crate) use origin::Origin;
+pub(crate) use refs::{Access, Hold};
+pub use refs::{Encoder, Mode, Value};
 pub use reply::Reply;
 pub use request::Call;
+pub(crate) use request::{Options, option_methods};
+pub(crate) use serve::panicked;
 pub use session::LinkStatus;
 pub(crate) use shift::block_on;

@@ -9,31 +9,45 @@ use super::context::{self, Served};
 use super::courier::Waybill;
 use super::function::Outcome;
 use super::hub::{Hub, Peer, PeerState};
-use super::reply::Pending;
+use super::refs::Hold;
 use super::request::Options;
 use super::session::Session;
-use super::slot;
+use super::slot::Slot;
 use crate::clock::Moment;
 use crate::device::DeviceMap;
 use crate::error::{CallError, CallErrorKind};
-use crate::id::WorkerKey;
+use crate::id::{ValueKey, WorkerId, WorkerKey};
 use crate::link::{Pace, Ticket};
 use crate::memory::Buffer;
-use crate::peer::{Abandoned, Account, Admission, Departure, NewCall};
-use crate::wire::{Bound, Frame, Header, Kind, Parcel, Terms};
+use crate::peer::{Abandoned, Account, Admission, Departure, NewCall, Outbox};
+use crate::wire::{Bound, Frame, Header, Heading, Kind, Parcel, Terms};
 
 /// A stream of calls is sent in batches of a quarter of those in flight, within these bounds, so that
 /// both workers stay busy. The sender reads the link after each, which also keeps its lease good.
 const BATCH: std::ops::RangeInclusive<usize> = 16..=256;
 
+/// Calls that outlive their parents may follow one another for ever, so their depths go round.
+const DEPTHS_OF_ORPHANS: u16 = 256;
+
 const LONG_TIMEOUT: Duration = Duration::from_secs(10);
 const LINKED: &str = "calls leave only over a link";
 
 /// What a caller does when the queue for credit is full.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub(super) enum WhenFull {
+    #[default]
     Fail,
     Wait,
+}
+
+/// What a call has to do with values behind references, and how it is sent.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Aim<'a> {
+    /// The value that it is a method of.
+    pub(super) target: Option<&'a Arc<Hold>>,
+    /// The name under which its result stays with the callee.
+    pub(super) makes: Option<ValueKey>,
+    pub(super) when_full: WhenFull,
 }
 
 impl Hub {
@@ -47,17 +61,17 @@ impl Hub {
         }
     }
 
-    /// Sends or queues a call. After an error it has not run.
+    /// Sends or queues a call. After an error it has not run. Yields its callee and number.
     #[inline]
     pub(super) fn start_call(
         self: &Arc<Self>,
         to: WorkerKey<'_>,
-        function: &str,
-        arguments: Outcome,
+        (function, arguments): (&str, Outcome),
         options: &mut Options,
         parent: Option<&Served>,
-        when_full: WhenFull,
-    ) -> Result<Pending, CallErrorKind> {
+        aim: Aim<'_>,
+        slot: Slot,
+    ) -> Result<(WorkerId, u64), CallErrorKind> {
         let peer = self.callee(to)?;
         // In a run of calls the clock is a twentieth of their cost, and a long default needs no precision.
         let rough = options.timeout.is_none()
@@ -70,15 +84,20 @@ impl Hub {
         };
         let mut header = Header::new(Kind::Request, 0);
         let mut inherited = Moment::NEVER;
+        let runs_on = options.detached || aim.makes.is_some();
         if let Some(parent) = parent {
-            let too_deep = CallErrorKind::TooDeep {
-                limit: u16::MAX.into(),
-            };
-            header.depth = parent.depth.checked_add(1).ok_or(too_deep)?;
+            if runs_on {
+                header.depth = parent.depth.wrapping_add(1) % DEPTHS_OF_ORPHANS;
+            } else {
+                let limit = u16::MAX.into();
+                header.depth =
+                    (parent.depth.checked_add(1)).ok_or(CallErrorKind::TooDeep { limit })?;
+                (options.metadata).inherit_turns(&parent.metadata, parent.turn());
+            }
             inherited = parent.deadline();
             options.metadata.inherit(&parent.metadata);
         }
-        header.set(Header::DETACHED, options.detached);
+        header.set(Header::DETACHED, runs_on);
         let deadline = match options.timeout {
             _ if options.detached => Moment::NEVER,
             Some(timeout) => inherited.min(now + timeout),
@@ -89,25 +108,40 @@ impl Hub {
             return Err(CallErrorKind::TimedOut);
         }
         let arguments = arguments.map_err(|failure| failure.0.kind)?;
+        let target = aim.target.map(|hold| hold.key);
+        let heading = Heading {
+            target,
+            makes: aim.makes,
+            name: function.as_bytes(),
+            metadata: std::mem::take(&mut options.metadata),
+        };
         let terms = Terms {
             limit: peer.max_message_size,
-            map: match options.metadata.device_map() {
+            group: self.refs.group,
+            map: match heading.metadata.device_map() {
                 Some(map) => self.checked(map, peer)?,
                 None => &peer.assignment.to,
             },
         };
-        let mut frame = Frame::pack(header, function, &options.metadata, arguments, terms)?;
+        let mut frame = Frame::pack(header, &heading, arguments, terms)?;
+        if let Some(hold) = aim.target {
+            frame.target = Some(hold.clone());
+        }
         let bytes = frame.bytes.len() + frame.attached();
-        let (account, (slot, awaited)) = (Account::new(header.depth, bytes), slot::new());
+        let account = Account::new(header.depth, bytes);
 
         let mut state = peer.state.lock();
-        if !frame.is_alone() && !state.outbox.would_depart(account) {
+        let waits = |outbox: &Outbox<_, _, _>| {
+            !outbox.would_depart(account) || outbox.convoy_of(target).is_some()
+        };
+        if !frame.is_alone() && waits(&state.outbox) {
             drop(state);
             frame.snapshot_foreign()?;
             (frame.parcels.iter_mut()).try_for_each(Parcel::snapshot_foreign)?;
             state = peer.state.lock();
         }
         if let Some(refusal) = state.refusal() {
+            drop(state);
             return Err(refusal);
         }
         let others = state.outbox.len();
@@ -117,15 +151,20 @@ impl Hub {
             account,
             bytes,
             deadline,
+            target,
         };
-        let id = match state.outbox.submit(call, when_full == WhenFull::Wait) {
+        let id = match state.outbox.submit(call, aim.when_full == WhenFull::Wait) {
             Ok(Admission::Departs(departure)) => {
                 let id = departure.id;
                 self.depart_in_stream(state, departure, others, now);
                 id
             }
-            Ok(Admission::Queued(id)) => {
+            Ok(Admission::Queued(id, account)) => {
                 self.want_link(peer, &mut state);
+                drop(state);
+                if target.is_some() {
+                    self.drain(peer, account);
+                }
                 id
             }
             Err(refused) => {
@@ -134,7 +173,7 @@ impl Hub {
             }
         };
         self.watch.wake_by(deadline, now);
-        Ok(Pending::new(self.clone(), peer.info.id(), id, awaited))
+        Ok((peer.id(), id))
     }
 
     /// A call's own map, if both workers use all of its devices.

@@ -12,15 +12,14 @@ use std::time::Duration;
 
 use serde::de::DeserializeOwned;
 
-use super::context::{self, Served};
 use super::function::Outcome;
 use super::hub::{Hub, Peer};
-use super::outgoing::WhenFull;
+use super::outgoing::Aim;
 use super::session::Seen;
-use super::slot::Awaited;
+use super::slot::{self, Awaited};
 use super::spin::{self, Spin};
 use super::turns::{self, Yielded};
-use super::{Call, shift};
+use super::{Call, Origin, shift};
 use crate::clock::Moment;
 use crate::error::{CallError, CallErrorKind};
 use crate::id::{WorkerId, WorkerKey};
@@ -40,7 +39,7 @@ pub struct Reply<T> {
     result: PhantomData<fn() -> T>,
 }
 
-pub(super) struct Pending {
+struct Pending {
     hub: Arc<Hub>,
     peer: WorkerId,
     id: u64,
@@ -58,7 +57,7 @@ enum Phase {
 
 impl Pending {
     #[inline]
-    pub(super) fn new(hub: Arc<Hub>, peer: WorkerId, id: u64, slot: Awaited) -> Self {
+    fn new(hub: Arc<Hub>, peer: WorkerId, id: u64, slot: Awaited) -> Self {
         Self {
             hub,
             peer,
@@ -155,52 +154,29 @@ impl Pending {
     }
 }
 
-impl Hub {
-    /// Sends a call. Unless `parent` is given, it is nested in the handler that this thread is running.
+impl Origin<'_> {
     #[inline]
-    pub(super) fn send_call<T>(
-        self: &Arc<Self>,
-        to: WorkerKey<'_>,
-        call: Call<T>,
-        parent: Option<&Served>,
-        when_full: WhenFull,
-    ) -> Reply<T> {
+    pub(super) fn send<T>(self, to: WorkerKey<'_>, call: Call<T>, aim: Aim<'_>) -> Reply<T> {
         let Call {
             function,
             arguments,
             mut options,
             ..
         } = call;
-        let started = context::with_current(|current| {
-            self.start_call(
-                to,
-                &function,
-                arguments,
-                &mut options,
-                parent.or(current),
-                when_full,
-            )
+        let (hub, (slot, awaited)) = (self.hub, slot::new());
+        let started = self.with_parent(|parent| {
+            hub.start_call(to, (&function, arguments), &mut options, parent, aim, slot)
         });
-        let state = Some(started.map_err(|kind| self.error(to, &function, kind)));
+        let state = match started {
+            Ok((peer, id)) => Ok(Pending::new(hub.clone(), peer, id, awaited)),
+            Err(kind) => Err(hub.error(to, &function, kind)),
+        };
         Reply {
             function,
-            state,
+            state: Some(state),
             detached: options.detached,
             result: PhantomData,
         }
-    }
-
-    #[inline]
-    pub(crate) fn call<T>(self: &Arc<Self>, to: WorkerKey<'_>, call: Call<T>) -> Reply<T> {
-        self.send_call(to, call, None, WhenFull::Fail)
-    }
-
-    pub(crate) fn call_blocking<T: DeserializeOwned>(
-        self: &Arc<Self>,
-        to: WorkerKey<'_>,
-        call: Call<T>,
-    ) -> Result<T, CallError> {
-        self.send_call(to, call, None, WhenFull::Wait).wait()
     }
 }
 

@@ -8,7 +8,6 @@ use std::time::Duration;
 use serde::Serialize;
 
 use super::function::Outcome;
-use crate::device::DeviceMap;
 use crate::error::CallErrorKind;
 use crate::wire::{Message, Metadata};
 
@@ -19,16 +18,56 @@ use crate::wire::{Message, Metadata};
 pub struct Call<T> {
     pub(super) function: Cow<'static, str>,
     pub(super) arguments: Outcome,
-    pub(super) options: Options,
+    pub(crate) options: Options,
     result: PhantomData<fn() -> T>,
 }
 
-#[derive(Default)]
-pub(super) struct Options {
-    pub(super) timeout: Option<Duration>,
-    pub(super) detached: bool,
-    pub(super) metadata: Metadata,
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Options {
+    pub(crate) timeout: Option<Duration>,
+    pub(crate) detached: bool,
+    pub(crate) metadata: Metadata,
 }
+
+/// The methods that set the `options` field of a type.
+macro_rules! option_methods {
+    () => {
+        /// Gives the call this long from when it is sent, in place of the agent's `call_timeout`. A nested
+        /// call still ends with the call that it is nested in.
+        pub fn timeout(mut self, timeout: std::time::Duration) -> Self {
+            self.options.timeout = Some(timeout);
+            self
+        }
+
+        /// Lets the call take as long as it needs, unless it inherits a deadline.
+        pub fn no_timeout(self) -> Self {
+            self.timeout(std::time::Duration::MAX)
+        }
+
+        /// Makes the call one that nothing cancels: it has no deadline, inherits none, and runs on if its
+        /// [`Reply`](crate::Reply) is dropped or its caller dies. The reply can still be awaited.
+        pub fn detached(mut self) -> Self {
+            self.options.detached = true;
+            self
+        }
+
+        /// Sends the arguments by this map, and the result by its inverse, in place of the agent's map for
+        /// the callee. Both workers must use the devices that it names; see
+        /// [`AgentBuilder::devices`](crate::AgentBuilder::devices). Nested calls do not inherit it.
+        pub fn device_map(mut self, map: crate::DeviceMap) -> Self {
+            self.options.metadata.set_device_map(map);
+            self
+        }
+
+        /// Adds a pair that the handler, and those of its nested calls, can read from their
+        /// [`CallContext`](crate::CallContext). All pairs together may take 16 KiB.
+        pub fn metadata(mut self, key: impl Into<String>, value: impl Into<String>) -> Self {
+            self.options.metadata.insert(key.into(), value.into());
+            self
+        }
+    };
+}
+pub(crate) use option_methods;
 
 impl<T> Call<T> {
     /// A call to a function that this program does not have. `arguments` is a tuple: `()` for none,
@@ -63,39 +102,18 @@ impl<T> Call<T> {
         }
     }
 
-    /// Gives the call this long from when it is sent, in place of the agent's `call_timeout`. A nested
-    /// call still ends with the call that it is nested in.
-    pub fn timeout(mut self, timeout: Duration) -> Self {
-        self.options.timeout = Some(timeout);
-        self
+    /// The same call, for a result that is encoded alike.
+    pub(crate) fn returning<R>(self) -> Call<R> {
+        let (function, arguments, options) = (self.function, self.arguments, self.options);
+        Call {
+            function,
+            arguments,
+            options,
+            result: PhantomData,
+        }
     }
 
-    /// Lets the call take as long as it needs, unless it inherits a deadline.
-    pub fn no_timeout(self) -> Self {
-        self.timeout(Duration::MAX)
-    }
-
-    /// Makes the call one that nothing cancels: it has no deadline, inherits none, and runs on if its
-    /// [`Reply`](crate::Reply) is dropped or its caller dies. The reply can still be awaited.
-    pub fn detached(mut self) -> Self {
-        self.options.detached = true;
-        self
-    }
-
-    /// Sends the arguments by this map, and the result by its inverse, in place of the agent's map for
-    /// the callee. Both workers must use the devices that it names; see
-    /// [`AgentBuilder::devices`](crate::AgentBuilder::devices). Nested calls do not inherit it.
-    pub fn device_map(mut self, map: DeviceMap) -> Self {
-        self.options.metadata.set_device_map(map);
-        self
-    }
-
-    /// Adds a pair that the handler, and those of its nested calls, can read from their
-    /// [`CallContext`](crate::CallContext). All pairs together may take 16 KiB.
-    pub fn metadata(mut self, key: impl Into<String>, value: impl Into<String>) -> Self {
-        self.options.metadata.insert(key.into(), value.into());
-        self
-    }
+    option_methods!();
 }
 
 impl<T> fmt::Debug for Call<T> {

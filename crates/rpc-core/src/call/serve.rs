@@ -3,28 +3,49 @@
 use std::any::Any;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::Pin;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll, ready};
 
 use futures_util::future::BoxFuture;
 
-use super::CallContext;
 use super::context::Served;
 use super::devices::CallStreams;
-use super::function::{Entry, Handler, Outcome};
-use crate::device::DeviceMap;
+use super::function::{Entry, Handler};
+use super::refs::{Cell, Turn};
+use super::{CallContext, Finished, Invocation, Returned, Scope};
+use crate::clock::Moment;
+use crate::device::{Device, DeviceMap};
 use crate::error::{CallErrorKind, Failure};
 use crate::link::Pace;
-use crate::wire::{Frame, Header, Kind, Message, Metadata, Terms};
+use crate::wire::{Frame, Header, Heading, Kind, Message, Terms};
 
 /// A call whose handler has not started.
 pub(super) struct Job {
     pub(super) responder: Responder,
     pub(super) function: &'static Entry,
     pub(super) arguments: Message,
+    /// A method's turn on its object, once it has it.
+    pub(super) turn: Option<Turn>,
 }
 
 impl Job {
+    #[inline]
+    pub(super) fn new(responder: Responder, function: &'static Entry, arguments: Message) -> Self {
+        let turn = None;
+        Self {
+            responder,
+            function,
+            arguments,
+            turn,
+        }
+    }
+
+    pub(super) fn submit(self) {
+        let hub = self.responder.served().session.hub.clone();
+        hub.submit([self]);
+    }
+
     #[inline]
     pub(super) fn is_plain(&self) -> bool {
         matches!(self.function.handler, Handler::Plain(_))
@@ -36,20 +57,44 @@ impl Job {
         let Self {
             mut responder,
             function,
-            arguments,
+            mut arguments,
+            turn,
         } = self;
-        let devices = &responder.served().session.hub.devices;
-        if !devices.is_empty() {
+        let access = turn.map(|turn| {
+            let (access, epoch, device) = turn.open();
+            responder
+                .served()
+                .request
+                .turn
+                .get_or_init(|| (epoch, device));
+            access
+        });
+        let served = &responder.cx.0;
+        let devices = &served.session.hub.devices;
+        if let Some(device) = served.placement() {
+            match devices.place(device, &mut arguments) {
+                Ok(streams) => responder.streams = streams,
+                Err(error) => {
+                    responder.fail(CallErrorKind::from(error).not_run());
+                    return None;
+                }
+            }
+        } else if !devices.is_empty() {
             responder.streams = devices.streams_for(&arguments);
         }
+        let keeps = responder.makes.is_some();
+        let invocation = Invocation {
+            arguments,
+            scope: Scope { access, keeps },
+        };
         match function.handler {
             Handler::Async(handler) => Some(Running {
-                future: Some(handler(&responder.cx, arguments)),
+                future: Some(handler(&responder.cx, invocation)),
                 responder,
             }),
             Handler::Plain(handler) => {
-                let outcome = responder.guarded(|cx| handler(cx, arguments));
-                responder.send(outcome.flatten(), batched);
+                let finished = responder.guarded(|cx| handler(cx, invocation));
+                responder.send(finished.flatten(), batched);
                 None
             }
         }
@@ -60,6 +105,8 @@ impl Job {
 pub(super) struct Responder {
     cx: CallContext,
     streams: Option<CallStreams>,
+    /// The place for the result, if that stays here, and the function that makes it.
+    makes: Option<Box<(Arc<Cell>, &'static str)>>,
     started: bool,
     answered: bool,
 }
@@ -70,6 +117,7 @@ impl Responder {
         Self {
             cx,
             streams: None,
+            makes: None,
             started: false,
             answered: false,
         }
@@ -78,6 +126,34 @@ impl Responder {
     #[inline]
     pub(super) fn served(&self) -> &Served {
         &self.cx.0
+    }
+
+    /// The call's outcome is to go into `cell`.
+    pub(super) fn make(&mut self, cell: Arc<Cell>, function: &'static str) {
+        cell.begin();
+        self.makes = Some(Box::new((cell, function)));
+    }
+
+    /// Puts the outcome of a call that makes a value into its cell, and gives what its caller is told.
+    #[inline(never)]
+    fn keep(&self, (cell, function): (Arc<Cell>, &str), finished: Finished) -> Finished {
+        let (served, worker) = (self.served(), self.cx.info().name());
+        let why = match finished {
+            Ok(Returned::Kept(value)) => {
+                cell.finish(Ok(*value));
+                return Message::encode(&()).map(Returned::Encoded);
+            }
+            Ok(Returned::Encoded(_)) => {
+                CallErrorKind::Encode("its result cannot be kept".to_owned())
+            }
+            // The caller cancels it at its own deadline, which is a little earlier, and for no other reason.
+            Err(_) if served.is_cancelled() || served.deadline() <= Moment::now() => {
+                CallErrorKind::TimedOut
+            }
+            Err(failure) => failure.0.kind,
+        };
+        cell.finish(Err(why.clone().in_making(function, worker)));
+        Err(why.ran(self.started))
     }
 
     pub(super) fn fail(mut self, failure: Failure) {
@@ -101,14 +177,20 @@ impl Responder {
         if served.is_unwanted() {
             return Err(CallErrorKind::Cancelled);
         }
-        let own_map = served.metadata.device_map().map(DeviceMap::inverse);
+        let own_map = match served.placement() {
+            Some(device) if self.cx.device_map().is_empty() => {
+                DeviceMap::new([(device, Device::CPU)]).ok()
+            }
+            _ => served.metadata.device_map().map(DeviceMap::inverse),
+        };
         let terms = Terms {
             limit: session.peer.max_message_size,
+            group: session.hub.refs.group,
             map: own_map.as_ref().unwrap_or(&session.peer.map_back),
         };
         CallStreams::enter(self.streams.as_ref(), || {
             let header = Header::new(Kind::Reply, served.id);
-            let frame = Frame::pack(header, "", &Metadata::default(), result, terms)?;
+            let frame = Frame::pack(header, &Heading::default(), result, terms)?;
             if !frame.is_alone() {
                 session.largest_reply.fetch_max(frame.attached(), Relaxed);
             }
@@ -119,8 +201,12 @@ impl Responder {
 
     /// `batched` says that the sender holds a lease, and has more replies to make.
     #[inline]
-    fn send(&mut self, outcome: Outcome, batched: bool) {
+    fn send(&mut self, mut finished: Finished, batched: bool) {
         self.answered = true;
+        let makes = self.makes.is_some();
+        if let Some(makes) = self.makes.take() {
+            finished = self.keep(*makes, finished);
+        }
         let (session, id) = (&self.served().session, self.served().id);
         // First: whoever ends the session clears out the answered calls, or else this does below.
         self.served().mark_answered();
@@ -131,10 +217,17 @@ impl Responder {
             false => Pace::Crowded,
         };
         if !ended {
-            let sent =
-                outcome.and_then(|result| self.reply(result, pace).map_err(|kind| kind.ran(true)));
+            let sent = finished.and_then(|returned| match returned {
+                Returned::Encoded(result) => {
+                    self.reply(result, pace).map_err(|kind| kind.ran(true))
+                }
+                Returned::Kept(_) => unreachable!("only a call that makes a value keeps one"),
+            });
             if let Err(failure) = sent {
-                if self.served().is_detached() && failure.0.kind != CallErrorKind::Cancelled {
+                if self.served().is_detached()
+                    && !makes
+                    && failure.0.kind != CallErrorKind::Cancelled
+                {
                     tracing::warn!(caller = session.peer.info.name(), error = ?failure.0.kind, "a detached call failed");
                 }
                 session.signal(Frame::control(Kind::Failure, id, &failure));
@@ -153,7 +246,7 @@ impl Drop for Responder {
 }
 
 #[cold]
-fn panicked(payload: Box<dyn Any + Send>) -> Failure {
+pub(crate) fn panicked(payload: Box<dyn Any + Send>) -> Failure {
     let text = payload
         .downcast_ref::<String>()
         .map(String::as_str)
@@ -164,7 +257,7 @@ fn panicked(payload: Box<dyn Any + Send>) -> Failure {
 /// An async handler under way.
 pub(super) struct Running {
     /// Dropped before `responder`, so that nested calls are cancelled before the answer leaves.
-    future: Option<BoxFuture<'static, Outcome>>,
+    future: Option<BoxFuture<'static, Finished>>,
     responder: Responder,
 }
 

@@ -10,11 +10,12 @@ use smallvec::SmallVec;
 use super::courier::{Courier, DevicePath, Waybill};
 use super::hub::{Hub, Peer};
 use super::incoming::Intake;
+use super::refs::Convoys;
 use crate::clock::Moment;
 use crate::id::Transport;
 use crate::link::{Ends, Handoff, Link, LinkError, Offer, Pace, Sink, Ticket};
 use crate::memory::OutOfMemory;
-use crate::wire::Frame;
+use crate::wire::{Frame, Header};
 
 /// Which link is open to a peer.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -37,6 +38,7 @@ pub(super) struct Session {
     pub(super) link: Arc<dyn Link>,
     pub(super) handoff: Handoff,
     pub(super) courier: Courier,
+    pub(super) convoys: Convoys,
     /// Whether this is the side that dialled.
     pub(super) dialled: bool,
     fallbacks: Vec<(Transport, String)>,
@@ -80,6 +82,7 @@ impl Session {
             link,
             handoff,
             courier: Courier::new(),
+            convoys: Convoys::default(),
             dialled,
             fallbacks: offer.fallbacks(),
             ended,
@@ -112,14 +115,32 @@ impl Session {
         }
     }
 
+    /// As [`Self::signal`], for a value of the protocol's own that may be large.
+    pub(super) fn tell(&self, header: Header, value: &impl serde::Serialize) {
+        match Frame::try_control(header, value) {
+            Ok(frame) => self.signal(frame),
+            Err(_) => self.link.close(),
+        }
+    }
+
     #[inline(never)]
-    fn send_with_parcels(
+    fn send_with_cargo(
         self: &Arc<Self>,
         mut frame: Frame,
+        pace: Pace,
     ) -> Result<Option<Ticket>, OutOfMemory> {
         let (header, parcels) = (frame.header(), std::mem::take(&mut frame.parcels));
-        let ticket = self.link.send(frame, Pace::Crowded)?;
-        self.send_parcels(Waybill::new(header.bound(), header.call), parcels);
+        let (waybill, references) = (Waybill::of(&header), std::mem::take(&mut frame.references));
+        if !references.is_empty() && !self.pin(waybill, references) {
+            return Ok(None);
+        }
+        let ticket = self
+            .link
+            .send(frame, pace)
+            .inspect_err(|_| self.unpin(waybill))?;
+        if !parcels.is_empty() {
+            self.send_parcels(waybill, parcels);
+        }
         Ok(ticket)
     }
 
@@ -139,10 +160,10 @@ impl Hub {
         frame: Frame,
         pace: Pace,
     ) -> Result<Option<Ticket>, OutOfMemory> {
-        if !frame.parcels.is_empty() {
-            return session.send_with_parcels(frame);
-        }
-        let ticket = session.link.send(frame, pace)?;
+        let ticket = match frame.has_cargo() {
+            true => session.send_with_cargo(frame, pace)?,
+            false => session.link.send(frame, pace)?,
+        };
         // If it is set, whoever clears it flushes after this send.
         if pace == Pace::Batched && !session.batching.load(SeqCst) {
             session.batching.store(true, SeqCst);

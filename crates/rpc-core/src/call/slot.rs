@@ -9,21 +9,30 @@ use std::task::{Context, Poll, Waker};
 use sync_wrapper::SyncWrapper;
 
 use super::function::Outcome;
+use super::origin::Making;
 use crate::error::CallErrorKind;
 
 #[inline]
 pub(super) fn new() -> (Slot, Awaited) {
     let (sender, receiver) = oneshot::async_channel();
-    (Slot(sender), Awaited(SyncWrapper::new(receiver)))
+    (Slot::Reply(sender), Awaited(SyncWrapper::new(receiver)))
 }
 
-pub(super) struct Slot(oneshot::Sender<Outcome>);
+pub(super) enum Slot {
+    Reply(oneshot::Sender<Outcome>),
+    /// The result stays with the callee.
+    Making(Box<Making>),
+}
 
 impl Slot {
     #[inline]
     pub(super) fn fill(self, outcome: Outcome) {
-        // The caller may have stopped waiting.
-        let _ = self.0.send(outcome);
+        match (self, outcome) {
+            // The caller may have stopped waiting.
+            (Self::Reply(sender), outcome) => drop(sender.send(outcome)),
+            (Self::Making(making), Err(failure)) => making.fail(failure.0.kind),
+            (Self::Making(_), Ok(_)) => {}
+        }
     }
 }
 

@@ -40,6 +40,7 @@ impl Hub {
             self.rest(&session);
         }
         self.handlers.close();
+        self.close_books();
         self.changed.notify_waiters();
     }
 
@@ -50,6 +51,7 @@ impl Hub {
             tracing::debug!("some peers did not hang up");
         }
         self.hang_up();
+        self.await_destructors().await;
     }
 
     /// As [`Self::close`], without waiting for the peers.

@@ -1,5 +1,5 @@
 //! The agent's I/O thread. It reads the links that nobody else is reading, and keeps the time: leases,
-//! deadlines and heartbeats. It runs no user code, so a busy worker still shows that it is alive.
+//! deadlines, letters and heartbeats. It runs no user code, so a busy worker still shows that it is alive.
 
 use std::io;
 use std::sync::Arc;
@@ -84,7 +84,9 @@ impl Hub {
         let (mut next_tick, mut next_beat, mut next_scan) =
             (Moment::NEVER, now + watch.pulse.period, now);
         while !watch.ended.load(SeqCst) {
-            let ticking = self.leases.are_open() || watch.holding.load(SeqCst);
+            let ticking = self.leases.are_open()
+                || watch.holding.load(SeqCst)
+                || self.refs.has_mail.load(SeqCst);
             next_tick = if ticking {
                 next_tick.min(now + TICK)
             } else {
@@ -103,6 +105,7 @@ impl Hub {
             if now >= next_tick {
                 self.check_leases();
                 self.release_held();
+                self.send_letters();
                 next_tick = Moment::NEVER;
             }
             if now >= next_beat {
@@ -111,6 +114,8 @@ impl Hub {
                     .zip(&mut silences)
                     .for_each(|(peer, silence)| self.beat(peer, silence, now));
                 self.handlers.shrink();
+                self.shrink_ledger();
+                self.report_long_waits(now);
                 memory::age(&keeper, now);
                 next_beat = Moment::now() + watch.pulse.period;
             }

@@ -6,6 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
+use super::map::Pairs;
 use super::{Device, DeviceList, DeviceMap, DeviceMaps};
 use crate::error::JoinError;
 
@@ -16,8 +17,6 @@ pub(crate) struct Wishes {
     /// Some pairs, and the peers that they are for. Most workers have the same for all.
     maps: Vec<(Pairs, Vec<String>)>,
 }
-
-type Pairs = Vec<(Device, Device)>;
 
 impl Wishes {
     pub(crate) fn new(listed: &DeviceList, maps: &DeviceMaps) -> Self {

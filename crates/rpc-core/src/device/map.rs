@@ -22,7 +22,7 @@ use super::Device;
 #[serde(try_from = "Pairs", into = "Pairs")]
 pub struct DeviceMap(Option<Arc<[(Device, Device)]>>);
 
-type Pairs = Vec<(Device, Device)>;
+pub(super) type Pairs = Vec<(Device, Device)>;
 
 /// Why some pairs of devices are not a map.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]

@@ -1,9 +1,11 @@
-//! The names of workers, links and devices.
+//! The names of workers, links, devices and values.
 
 mod device;
 mod transport;
+mod value;
 mod worker;
 
 pub use device::{Device, DeviceList, DeviceMaps, MalformedDevice};
 pub use transport::{Transport, Transports};
+pub(crate) use value::ValueKey;
 pub use worker::{ToWorker, WorkerId, WorkerInfo, WorkerKey};

@@ -1,9 +1,11 @@
-//! What an agent knows of one peer, as state machines with no socket and no clock.
+//! What an agent knows of its peers, as state machines with no socket and no clock.
 
 mod census;
+mod ledger;
 mod liveness;
 mod outbox;
 
 pub(crate) use census::{Census, Note};
+pub(crate) use ledger::{Ledger, Letter};
 pub(crate) use liveness::{Pulse, Silence, Standing};
 pub(crate) use outbox::{Abandoned, Account, Admission, Departure, NewCall, Outbox};

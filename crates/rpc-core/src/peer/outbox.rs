@@ -6,12 +6,15 @@
 //!    since the peer holds its bytes until then.
 //! 4. Each [`Account`] has its own credit. So a nested call never waits for the calls that wait for
 //!    it, and a small call never waits for large ones.
+//! 5. Calls on one value depart in order. While any is queued they form a *convoy*, which waits in the
+//!    last account that one of them is in. That keeps the promise to nested calls.
 
 use std::collections::VecDeque;
 
 use rustc_hash::FxHashMap;
 
 use crate::clock::Moment;
+use crate::id::ValueKey;
 
 /// What a call costs beyond its bytes: about the bookkeeping on both sides.
 const OVERHEAD: usize = 512;
@@ -19,7 +22,7 @@ const OVERHEAD: usize = 512;
 const CLASSES: [usize; 2] = [64 << 10, 8 << 20];
 
 /// A nesting depth and a class of size.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Account(usize);
 
 impl Account {
@@ -40,8 +43,14 @@ impl Account {
 struct Balance {
     in_flight: usize,
     queued: usize,
-    /// It may still list calls that were abandoned.
+    /// It may still list calls that were abandoned, or have moved on with their convoy.
     queue: VecDeque<u64>,
+}
+
+struct Convoy {
+    account: Account,
+    /// The first has not been sent. Later ones may have been abandoned.
+    calls: VecDeque<u64>,
 }
 
 pub(crate) struct NewCall<F, W> {
@@ -50,6 +59,8 @@ pub(crate) struct NewCall<F, W> {
     pub(crate) account: Account,
     pub(crate) bytes: usize,
     pub(crate) deadline: Moment,
+    /// The value that it is a method of.
+    pub(crate) target: Option<ValueKey>,
 }
 
 /// A call to send now. Its sender then reports back with [`Outbox::sent`].
@@ -61,7 +72,8 @@ pub(crate) struct Departure<F> {
 
 pub(crate) enum Admission<F> {
     Departs(Departure<F>),
-    Queued(u64),
+    /// In this account, which may have credit for it if it is in a convoy.
+    Queued(u64, Account),
 }
 
 /// How far an abandoned call had got.
@@ -88,6 +100,8 @@ struct Entry<F, W, T> {
     cost: usize,
     deadline: Moment,
     detached: bool,
+    /// The value in whose convoy it is.
+    convoy: Option<ValueKey>,
 }
 
 /// What happened to a call while it was being sent, and so is left to its sender.
@@ -101,6 +115,9 @@ pub(crate) struct Meanwhile {
 pub(crate) struct Outbox<F, W, T> {
     calls: FxHashMap<u64, Entry<F, W, T>>,
     balances: Vec<Balance>,
+    convoys: FxHashMap<ValueKey, Convoy>,
+    /// Accounts whose convoys were held up by a call that has now left.
+    unblocked: Vec<Account>,
     last_id: u64,
     linked: bool,
     window: usize,
@@ -110,10 +127,12 @@ pub(crate) struct Outbox<F, W, T> {
 impl<F, W, T: Copy> Outbox<F, W, T> {
     /// A call is let into a window or a queue that is not yet full, however large it is.
     pub(crate) fn new(window: usize, queue_limit: usize) -> Self {
-        let (calls, balances) = Default::default();
+        let (calls, balances, convoys, unblocked) = Default::default();
         Self {
             calls,
             balances,
+            convoys,
+            unblocked,
             last_id: 0,
             linked: false,
             window,
@@ -142,6 +161,12 @@ impl<F, W, T: Copy> Outbox<F, W, T> {
         self.linked && self.balances.get(account.0).is_none_or(clear)
     }
 
+    /// The account in which earlier calls on `target` wait, if any do.
+    #[inline]
+    pub(crate) fn convoy_of(&self, target: Option<ValueKey>) -> Option<Account> {
+        Some(self.convoys.get(&target?)?.account)
+    }
+
     /// Whether a call of any size would depart at once.
     pub(crate) fn is_ready(&self, depth: u16) -> bool {
         Account::at_depth(depth).all(|account| self.would_depart(account))
@@ -151,18 +176,22 @@ impl<F, W, T: Copy> Outbox<F, W, T> {
     #[inline(always)]
     pub(crate) fn submit(
         &mut self,
-        call: NewCall<F, W>,
+        mut call: NewCall<F, W>,
         patient: bool,
     ) -> Result<Admission<F>, NewCall<F, W>> {
-        let departs = self.would_depart(call.account);
+        let convoy = self.convoy_of(call.target);
+        call.account = convoy.map_or(call.account, |account| account.max(call.account));
+        let departs = convoy.is_none() && self.would_depart(call.account);
         if self.balances.len() <= call.account.0 {
             self.balances
                 .resize_with(call.account.0 + 1, Balance::default);
         }
-        let balance = &mut self.balances[call.account.0];
         // Calls that wait only for the link have their credit already.
         let credit = if self.linked { 0 } else { self.window };
-        if !departs && !patient && balance.queued >= self.queue_limit.saturating_add(credit) {
+        if !departs
+            && !patient
+            && self.balances[call.account.0].queued >= self.queue_limit.saturating_add(credit)
+        {
             return Err(call);
         }
         self.last_id += 1;
@@ -172,8 +201,14 @@ impl<F, W, T: Copy> Outbox<F, W, T> {
             waiter,
             account,
             deadline,
+            target,
             ..
         } = call;
+        let convoy = target.filter(|_| !departs);
+        if let Some(target) = convoy {
+            self.join_convoy(target, id, account);
+        }
+        let balance = &mut self.balances[account.0];
         let (stage, admission) = if departs {
             balance.in_flight += cost;
             (
@@ -187,7 +222,10 @@ impl<F, W, T: Copy> Outbox<F, W, T> {
         } else {
             balance.queued += cost;
             balance.queue.push_back(id);
-            (Stage::Queued(Box::new(frame)), Admission::Queued(id))
+            (
+                Stage::Queued(Box::new(frame)),
+                Admission::Queued(id, account),
+            )
         };
         self.calls.insert(
             id,
@@ -198,20 +236,74 @@ impl<F, W, T: Copy> Outbox<F, W, T> {
                 cost,
                 deadline,
                 detached: false,
+                convoy,
             },
         );
         Ok(admission)
     }
 
-    /// The next queued call of `account`, if there is credit for it.
-    #[inline]
+    /// Adds a call to a convoy, and moves the earlier ones to its account.
+    fn join_convoy(&mut self, target: ValueKey, id: u64, account: Account) {
+        let calls = VecDeque::new();
+        let convoy = (self.convoys.entry(target)).or_insert(Convoy { account, calls });
+        if std::mem::replace(&mut convoy.account, account) != account {
+            for id in &convoy.calls {
+                if let Some(entry) = self.calls.get_mut(id)
+                    && matches!(entry.stage, Stage::Queued(_))
+                {
+                    self.balances[entry.account.0].queued -= entry.cost;
+                    entry.account = account;
+                    self.balances[account.0].queued += entry.cost;
+                    self.balances[account.0].queue.push_back(*id);
+                }
+            }
+        }
+        convoy.calls.push_back(id);
+    }
+
+    /// Call it after a call of this convoy has been sent, or has ended.
+    fn advance_convoy(&mut self, target: ValueKey) {
+        let Some(convoy) = self.convoys.get_mut(&target) else {
+            return;
+        };
+        let has_left = |id: &mut u64| {
+            (self.calls.get(id)).is_none_or(|entry| matches!(entry.stage, Stage::Sent(_)))
+        };
+        while convoy.calls.pop_front_if(has_left).is_some() {}
+        if convoy.calls.is_empty() {
+            self.convoys.remove(&target);
+        } else if !self.unblocked.contains(&convoy.account) {
+            self.unblocked.push(convoy.account);
+        }
+    }
+
+    /// The next queued call for which there is credit: in `account`, or where a convoy can now go on.
     pub(crate) fn next_departure(&mut self, account: Account) -> Option<Departure<F>> {
+        while let Some(&other) = self.unblocked.last() {
+            match self.next_in(other) {
+                None => self.unblocked.pop(),
+                departure => return departure,
+            };
+        }
+        self.next_in(account)
+    }
+
+    fn next_in(&mut self, account: Account) -> Option<Departure<F>> {
         let balance = self.balances.get_mut(account.0).filter(|_| self.linked)?;
         while balance.in_flight < self.window {
             let id = balance.queue.pop_front()?;
-            let Some(entry) = self.calls.get_mut(&id) else {
+            let Some(entry) = self
+                .calls
+                .get_mut(&id)
+                .filter(|entry| entry.account == account)
+            else {
                 continue;
             };
+            if (entry.convoy).is_some_and(|target| self.convoys[&target].calls[0] != id) {
+                // Another thread is sending the call before it, and comes back for more.
+                balance.queue.push_front(id);
+                break;
+            }
             let Stage::Queued(frame) = std::mem::replace(&mut entry.stage, Stage::Departing) else {
                 unreachable!("only queued calls are in a queue");
             };
@@ -229,15 +321,18 @@ impl<F, W, T: Copy> Outbox<F, W, T> {
     /// Records that a departing call is with the link.
     #[inline]
     pub(crate) fn sent(&mut self, id: u64, ticket: Option<T>) -> Meanwhile {
-        self.calls
-            .get_mut(&id)
-            .map_or_else(Meanwhile::default, |entry| {
-                entry.stage = Stage::Sent(ticket);
-                Meanwhile {
-                    abandoned: entry.waiter.is_none(),
-                    detached: entry.detached,
-                }
-            })
+        let Some(entry) = self.calls.get_mut(&id) else {
+            return Meanwhile::default();
+        };
+        entry.stage = Stage::Sent(ticket);
+        let meanwhile = Meanwhile {
+            abandoned: entry.waiter.is_none(),
+            detached: entry.detached,
+        };
+        if let Some(target) = entry.convoy.take() {
+            self.advance_convoy(target);
+        }
+        meanwhile
     }
 
     /// Ends a call that has left, and returns its credit. Yields its waiter, account and deadline.
@@ -251,6 +346,9 @@ impl<F, W, T: Copy> Outbox<F, W, T> {
         }
         let entry = found.remove();
         self.balances[entry.account.0].in_flight -= entry.cost;
+        if let Some(target) = entry.convoy {
+            self.advance_convoy(target);
+        }
         Some((entry.waiter, entry.account, entry.deadline))
     }
 
@@ -267,10 +365,13 @@ impl<F, W, T: Copy> Outbox<F, W, T> {
             Stage::Queued(frame) => {
                 let balance = &mut self.balances[entry.account.0];
                 balance.queued -= entry.cost;
-                self.calls.remove(&id);
+                let convoy = self.calls.remove(&id).and_then(|entry| entry.convoy);
                 // Keeps a queue that never moves from growing with the calls that give up on it.
                 if balance.queue.len() > 2 * self.calls.len() {
                     balance.queue.retain(|id| self.calls.contains_key(id));
+                }
+                if let Some(target) = convoy {
+                    self.advance_convoy(target);
                 }
                 Abandoned::Queued(*frame)
             }
@@ -324,7 +425,12 @@ impl<F, W, T: Copy> Outbox<F, W, T> {
         let left = self
             .calls
             .extract_if(|_, entry| !matches!(entry.stage, Stage::Queued(_)));
-        left.filter_map(|(_, entry)| entry.waiter).collect()
+        let waiters = left.filter_map(|(_, entry)| entry.waiter).collect();
+        let targets: Vec<_> = self.convoys.keys().copied().collect();
+        targets
+            .into_iter()
+            .for_each(|target| self.advance_convoy(target));
+        waiters
     }
 
     /// Ends the calls that never left, and yields their waiters and frames.
@@ -332,6 +438,7 @@ impl<F, W, T: Copy> Outbox<F, W, T> {
         for balance in &mut self.balances {
             (balance.queued, balance.queue) = Default::default();
         }
+        self.convoys.clear();
         let queued = self
             .calls
             .extract_if(|_, entry| matches!(entry.stage, Stage::Queued(_)));
@@ -346,6 +453,7 @@ impl<F, W, T: Copy> Outbox<F, W, T> {
     pub(crate) fn shrink(&mut self) {
         if self.calls.is_empty() {
             self.calls.shrink_to(64);
+            self.convoys.shrink_to_fit();
             self.balances.truncate(Account::PER_DEPTH);
             self.balances.shrink_to_fit();
             self.balances

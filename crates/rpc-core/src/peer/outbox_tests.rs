@@ -20,6 +20,7 @@ fn call(number: usize, depth: u16, bytes: usize) -> NewCall<usize, usize> {
         account,
         bytes,
         deadline,
+        target: None,
     }
 }
 
@@ -84,7 +85,7 @@ proptest! {
                 0..6 => {
                     match outbox.submit(call(made, n as u16 % 2, n), false) {
                         Ok(Admission::Departs(departure)) => model.depart(departure),
-                        Ok(Admission::Queued(_)) => {}
+                        Ok(Admission::Queued(..)) => {}
                         Err(refused) => model.end(refused.waiter),
                     }
                     made += 1;
@@ -155,4 +156,81 @@ fn detached_and_abandoned_calls_are_never_overdue() {
     outbox.detach(1);
     outbox.abandon(2);
     assert_eq!(outbox.overdue(Moment(3)), (vec![3], Moment(4)));
+}
+
+proptest! {
+    #![proptest_config(crate::seeded(512))]
+
+    /// Several threads drain at once, and each reports its call as sent some time later.
+    #[test]
+    fn calls_on_one_value_are_sent_in_order_whatever_their_accounts(
+        steps in prop::collection::vec((0..10u8, 0..3000usize), 0..300),
+    ) {
+        let (mut outbox, mut made, mut abandoned) = (linked(), 0, 0);
+        let (mut departing, mut on_link, mut sent) = (Vec::new(), Vec::new(), Vec::new());
+        let finish = (0..2000).map(|step| (5 + step as u8 % 2 * 2, 0));
+        for (event, n) in steps.into_iter().chain(finish) {
+            let to_drain = match event {
+                0..4 => {
+                    let target = Some(ValueKey(made as u64 % 3));
+                    let new = NewCall { target, ..call(made, n as u16 % 3, n) };
+                    made += 1;
+                    match outbox.submit(new, true).ok().unwrap() {
+                        Admission::Queued(_, account) => Some(account),
+                        // Its caller sends it before it makes the next.
+                        Admission::Departs(Departure { id, frame, .. }) => {
+                            outbox.sent(id, None);
+                            on_link.push(id);
+                            sent.push(frame);
+                            None
+                        }
+                    }
+                }
+                4..7 if !departing.is_empty() => {
+                    let (account, Departure { id, frame, .. }) = departing.swap_remove(n % departing.len());
+                    outbox.sent(id, None);
+                    on_link.push(id);
+                    sent.push(frame);
+                    Some(account)
+                }
+                7 | 8 if !on_link.is_empty() => Some(outbox.answer(on_link.swap_remove(n % on_link.len())).unwrap().1),
+                9 => {
+                    let stage = outbox.abandon(n as u64 % (outbox.total() + 1));
+                    abandoned += usize::from(matches!(stage, Some((_, Abandoned::Queued(_)))));
+                    None
+                }
+                _ => None,
+            };
+            departing.extend(to_drain.and_then(|account| Some((account, outbox.next_departure(account)?))));
+        }
+        prop_assert_eq!((sent.len() + abandoned, outbox.len(), outbox.convoys.len()), (made, 0, 0));
+        for value in 0..3 {
+            prop_assert!(sent.iter().filter(|number| *number % 3 == value).is_sorted());
+        }
+    }
+}
+
+#[test]
+fn a_nested_call_takes_its_convoy_past_a_full_window() {
+    let (mut outbox, target) = (linked(), Some(ValueKey(1)));
+    let mut submit = |number, depth| {
+        outbox.submit(
+            NewCall {
+                target,
+                ..call(number, depth, WINDOW)
+            },
+            true,
+        )
+    };
+    assert!(matches!(submit(0, 0), Ok(Admission::Departs(_))));
+    assert!(matches!(submit(1, 0), Ok(Admission::Queued(..))));
+    let Ok(Admission::Queued(_, account)) = submit(2, 1) else {
+        panic!()
+    };
+    assert_eq!(
+        outbox
+            .next_departure(account)
+            .map(|departure| departure.frame),
+        Some(1)
+    );
 }

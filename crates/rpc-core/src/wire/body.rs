@@ -10,11 +10,12 @@ use bytemuck::{Pod, Zeroable};
 use bytes::BufMut;
 use smallvec::SmallVec;
 
-use super::message::{Contents, Message};
+use super::message::{Contents, Message, Tables};
 use super::parcel::{Bound, Parcel};
-use super::{Malformed, spans, take};
+use super::{Malformed, Reference, spans, take};
 use crate::device::{DeviceMap, Extent, Storage};
 use crate::error::CallErrorKind;
+use crate::id::{ValueKey, WorkerId};
 use crate::memory::{Buffer, OutOfMemory};
 use crate::tensor::{DType, Handle, Tensor, TensorError, View};
 
@@ -100,8 +101,17 @@ const INLINE: u16 = 0;
 const BESIDE: u16 = 1;
 const FIRST_PARCEL: u16 = 2;
 
-/// The lengths of the payload and of the table of tensors, with which a body starts.
-type Counts = [u64; 2];
+/// What a body starts with.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Counts {
+    payload: u64,
+    tensors: u32,
+    references: u32,
+}
+
+/// A reference's owner and key. They follow the payload.
+type Address = [u64; 2];
 
 /// What is sent for one tensor.
 #[derive(Clone, Default)]
@@ -129,7 +139,9 @@ pub(super) struct Body<'a> {
 impl<'a> Body<'a> {
     #[inline]
     pub(super) fn new(message: &'a mut Contents) -> Self {
-        let len = size_of::<Counts>() + message.payload.len();
+        let len = size_of::<Counts>()
+            + message.payload.len()
+            + size_of::<Address>() * message.tables.references.len();
         Self {
             message,
             only: Place::default(),
@@ -146,7 +158,7 @@ impl<'a> Body<'a> {
         bound: Bound,
         parcels: &mut Vec<Parcel>,
     ) -> Result<(), CallErrorKind> {
-        let places = match &mut self.message.tensors[..] {
+        let places = match &mut self.message.tables.tensors[..] {
             [] => return Ok(()),
             [tensor] => {
                 self.only = alone(tensor, 0).map_err(unsendable)?;
@@ -159,7 +171,7 @@ impl<'a> Body<'a> {
         };
         // One is kept for the body itself.
         let mut attachments_left = MAX_ATTACHMENTS - 1;
-        for (index, (tensor, place)) in (0..).zip(self.message.tensors.iter().zip(places)) {
+        for (index, (tensor, place)) in (0..).zip(self.message.tables.tensors.iter().zip(places)) {
             let (storage, len) = (tensor.storage(), place.bytes.len());
             if (!map.is_empty() || storage.as_bytes().is_none()) && place.first == index {
                 let (storage, range) = (storage.clone(), place.bytes.clone());
@@ -181,10 +193,22 @@ impl<'a> Body<'a> {
     /// Writes exactly `self.len` bytes, and adds the attachments.
     #[inline]
     pub(super) fn write(&self, out: &mut impl BufMut, attachments: &mut Vec<Attachment>) {
-        let Contents { payload, tensors } = &*self.message;
-        let counts: Counts = [payload.len() as u64, tensors.len() as u64];
-        out.put_slice(bytemuck::bytes_of(&counts));
+        let Contents {
+            payload,
+            tables: Tables {
+                tensors,
+                references,
+            },
+        } = &*self.message;
+        out.put_slice(bytemuck::bytes_of(&Counts {
+            payload: payload.len() as u64,
+            tensors: tensors.len() as u32,
+            references: references.len() as u32,
+        }));
         out.put_slice(payload);
+        for Reference { owner, key, .. } in references {
+            out.put_slice(bytemuck::bytes_of::<Address>(&[owner.0.into(), key.0]));
+        }
         let places = if self.places.is_empty() {
             std::slice::from_ref(&self.only)
         } else {
@@ -276,14 +300,33 @@ pub(super) fn read(
     attachments: Vec<Storage>,
     parcels: &mut [std::vec::IntoIter<Storage>],
 ) -> Result<Result<Message, OutOfMemory>, Malformed> {
-    let [payload_len, count]: Counts =
-        bytemuck::pod_read_unaligned(take(&mut body, size_of::<Counts>())?);
+    let counts: Counts = bytemuck::pod_read_unaligned(take(&mut body, size_of::<Counts>())?);
     let mut message = Message::default();
-    let Contents { payload, tensors } = &mut *message.0;
-    payload.extend_from_slice(take(&mut body, payload_len as usize)?);
-    // The table grows with what is really there, and never by the count alone.
+    let Contents {
+        payload,
+        tables: Tables {
+            tensors,
+            references,
+        },
+    } = &mut *message.0;
+    payload.extend_from_slice(take(&mut body, counts.payload as usize)?);
+    for _ in 0..counts.references {
+        let [owner, key]: Address =
+            bytemuck::pod_read_unaligned(take(&mut body, size_of::<Address>())?);
+        let (owner, key) = (
+            WorkerId(owner.try_into().unwrap_or(u32::MAX)),
+            ValueKey(key),
+        );
+        references.push(Reference {
+            group: 0,
+            owner,
+            key,
+            pin: None,
+        });
+    }
+    // The tables grow with what is really there, and never by the count alone.
     let mut attachments = attachments.into_iter();
-    for index in 0..count {
+    for index in 0..counts.tensors {
         let descriptor: Descriptor =
             bytemuck::pod_read_unaligned(take(&mut body, size_of::<Descriptor>())?);
         let dims = take(&mut body, 16 * usize::from(descriptor.ndim))?;
@@ -297,7 +340,7 @@ pub(super) fn read(
             ))
         };
         let handle = match descriptor {
-            Descriptor { first, .. } if u64::from(first) != index => over(
+            Descriptor { first, .. } if first != index => over(
                 tensors
                     .get(first as usize)
                     .map(|first| first.storage().clone()),

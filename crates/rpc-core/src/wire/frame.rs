@@ -3,13 +3,12 @@
 use std::mem::offset_of;
 use std::thread::LocalKey;
 
-use bytemuck::{CheckedBitPattern, NoUninit};
-
 use super::body::{self, Attachment, Body};
 use super::recycled::{Recycle, Recycled, Spares};
-use super::{Bound, Malformed, Message, Metadata, Parcel, take};
+use super::{Header, Kind, Malformed, Message, Metadata, Parcel, Pin, Reference, take};
 use crate::device::{DeviceError, DeviceMap, Storage};
 use crate::error::CallErrorKind;
+use crate::id::ValueKey;
 use crate::memory::{Buffer, OutOfMemory};
 
 /// A longer body travels as the frame's last attachment.
@@ -17,95 +16,9 @@ const MAX_INLINE_BODY: usize = 32 << 10;
 const MAX_NAME: usize = 1 << 10;
 const MAX_METADATA: usize = 16 << 10;
 /// No frame is longer, attachments aside.
-pub(crate) const MAX_FRAME: usize = HEADER + MAX_NAME + MAX_METADATA + MAX_INLINE_BODY;
+pub(crate) const MAX_FRAME: usize =
+    HEADER + 2 * size_of::<ValueKey>() + MAX_NAME + MAX_METADATA + MAX_INLINE_BODY;
 const HEADER: usize = size_of::<Header>();
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, NoUninit, CheckedBitPattern)]
-#[repr(u8)]
-pub(crate) enum Kind {
-    /// The body is the arguments.
-    Request,
-    /// The body is the result.
-    Reply,
-    /// The body is why there is no result. Every request gets exactly one `Reply` or `Failure`.
-    Failure,
-    /// The caller no longer waits.
-    Cancel,
-    /// The caller gives up the result, and lets the call run to its end.
-    Detach,
-    /// A sign of life.
-    Heartbeat,
-    /// A sign of life that asks for one in return.
-    Ping,
-    /// The body is a step of graceful shutdown.
-    Census,
-    /// The sender is leaving; the body says whether its group is done.
-    Goodbye,
-    /// The body describes one parcel of an earlier frame, and may claim it.
-    Parcel,
-    /// The body is a piece of a parcel that travels through the host.
-    Piece,
-    /// A piece has been dealt with. In place of a call, the header has its size.
-    Taken,
-    /// An earlier frame's parcels will not all come. The body is why.
-    Lost,
-    /// For the plug-in that has the frame's name as its kind. The body is its bytes, as they are.
-    Note,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, NoUninit, CheckedBitPattern)]
-#[repr(C)]
-pub(crate) struct Header {
-    pub(crate) kind: Kind,
-    flags: u8,
-    /// How many calls this one is nested in.
-    pub(crate) depth: u16,
-    name_len: u16,
-    metadata_len: u16,
-    /// The caller's number for the call.
-    pub(crate) call: u64,
-    /// Nanoseconds until the deadline, so that no two clocks need agree. All ones means never.
-    pub(crate) remaining: u64,
-}
-
-impl Header {
-    /// The call is to run on even if its link ends.
-    pub(crate) const DETACHED: u8 = 1;
-    /// The message has parcels, which follow in frames of their own.
-    pub(crate) const PARCELS: u8 = 2;
-
-    /// Which way its message goes, if it is a call's.
-    #[inline]
-    pub(crate) fn bound(&self) -> Bound {
-        match self.kind {
-            Kind::Request => Bound::Out,
-            _ => Bound::Back,
-        }
-    }
-
-    #[inline]
-    pub(crate) fn has(&self, flag: u8) -> bool {
-        self.flags & flag != 0
-    }
-
-    #[inline]
-    pub(crate) fn set(&mut self, flag: u8, on: bool) {
-        self.flags |= if on { flag } else { 0 };
-    }
-
-    #[inline]
-    pub(crate) fn new(kind: Kind, call: u64) -> Self {
-        Self {
-            kind,
-            flags: 0,
-            depth: 0,
-            name_len: 0,
-            metadata_len: 0,
-            call,
-            remaining: 0,
-        }
-    }
-}
 
 /// What holds for all messages in one direction of a call.
 #[derive(Clone, Copy)]
@@ -113,6 +26,17 @@ pub(crate) struct Terms<'a> {
     /// The largest message, in bytes.
     pub(crate) limit: usize,
     pub(crate) map: &'a DeviceMap,
+    /// The group whose references may be sent.
+    pub(crate) group: u64,
+}
+
+/// What a request has between its header and its body. Other frames have none of it.
+#[derive(Default)]
+pub(crate) struct Heading<'a> {
+    pub(crate) target: Option<ValueKey>,
+    pub(crate) makes: Option<ValueKey>,
+    pub(crate) name: &'a [u8],
+    pub(crate) metadata: Metadata,
 }
 
 /// A frame on its way out.
@@ -122,8 +46,11 @@ pub(crate) type Frame = Recycled<Parts>;
 pub(crate) struct Parts {
     pub(crate) bytes: Vec<u8>,
     pub(crate) attachments: Vec<Attachment>,
-    /// They are taken out before a link sees the frame.
+    /// These two are taken out before a link sees the frame.
     pub(crate) parcels: Vec<Parcel>,
+    pub(crate) references: Vec<Reference>,
+    /// Keeps the call's target alive until the link has the frame, ahead of any news of its release.
+    pub(crate) target: Option<Pin>,
 }
 
 thread_local! {
@@ -139,6 +66,8 @@ impl Recycle for Parts {
         self.bytes.clear();
         self.attachments.clear();
         self.parcels.clear();
+        self.references.clear();
+        self.target = None;
         self.attachments.capacity() <= 16
     }
 }
@@ -166,8 +95,12 @@ impl Frame {
     ) -> Result<Self, CallErrorKind> {
         let message = Message::encode(value).expect("the protocol's values can be encoded");
         let (limit, map) = (usize::MAX, &DeviceMap::default());
-        let terms = Terms { limit, map };
-        let mut frame = Self::pack(header, "", &Metadata::default(), message, terms)?;
+        let terms = Terms {
+            limit,
+            map,
+            group: 0,
+        };
+        let mut frame = Self::pack(header, &Heading::default(), message, terms)?;
         (frame.attachments.iter_mut()).for_each(|attachment| attachment.lent = true);
         Ok(frame)
     }
@@ -187,12 +120,11 @@ impl Frame {
     #[inline]
     pub(crate) fn pack(
         mut header: Header,
-        name: &str,
-        metadata: &Metadata,
+        heading: &Heading<'_>,
         mut message: Message,
-        Terms { limit, map }: Terms<'_>,
+        Terms { limit, map, group }: Terms<'_>,
     ) -> Result<Self, CallErrorKind> {
-        let metadata = metadata.to_bytes();
+        let (name, metadata) = (heading.name, heading.metadata.to_bytes());
         header.name_len = short_length("the function's name", name.len(), MAX_NAME)?;
         header.metadata_len = short_length("the metadata", metadata.len(), MAX_METADATA)?;
         let mut frame = Self::default();
@@ -200,7 +132,17 @@ impl Frame {
             bytes,
             attachments,
             parcels,
+            references,
+            ..
         } = &mut *frame;
+        let carried = &message.0.tables.references;
+        if carried.iter().any(|reference| reference.group != group) {
+            let cause = "a reference belongs to another group, or to an earlier run of this one";
+            return Err(CallErrorKind::Encode(cause.to_owned()));
+        }
+        header.set(Header::REFERENCES, !carried.is_empty());
+        header.set(Header::TARGET, heading.target.is_some());
+        header.set(Header::MAKES, heading.makes.is_some());
         let mut body = Body::new(&mut message.0);
         body.plan(map, header.bound(), parcels)?;
         let size = body.len + body.attached;
@@ -214,9 +156,17 @@ impl Frame {
         };
         header.set(Header::PARCELS, !parcels.is_empty());
         parcels.iter_mut().try_for_each(Parcel::capture)?;
-        bytes.reserve_exact(HEADER + name.len() + metadata.len() + inline);
+        bytes.reserve_exact(
+            HEADER + 2 * size_of::<ValueKey>() + name.len() + metadata.len() + inline,
+        );
         bytes.extend_from_slice(bytemuck::bytes_of(&header));
-        bytes.extend_from_slice(name.as_bytes());
+        if let Some(key) = heading.target {
+            bytes.extend_from_slice(&key.0.to_le_bytes());
+        }
+        if let Some(key) = heading.makes {
+            bytes.extend_from_slice(&key.0.to_le_bytes());
+        }
+        bytes.extend_from_slice(name);
         bytes.extend_from_slice(&metadata);
         if inline > 0 {
             body.write(bytes, attachments);
@@ -224,6 +174,10 @@ impl Frame {
             let mut beside = Buffer::scratch(body.len)?;
             body.write(&mut beside.as_mut_slice(), attachments);
             attachments.push(Attachment::whole(beside));
+        }
+        if header.has(Header::REFERENCES) {
+            drop(body);
+            std::mem::swap(references, &mut message.0.tables.references);
         }
         Ok(frame)
     }
@@ -244,7 +198,13 @@ impl Frame {
     /// Whether the frame is all that there is of its message.
     #[inline]
     pub(crate) fn is_alone(&self) -> bool {
-        self.attachments.is_empty() && self.parcels.is_empty()
+        self.attachments.is_empty() && !self.has_cargo()
+    }
+
+    /// Whether it has parcels or references.
+    #[inline]
+    pub(crate) fn has_cargo(&self) -> bool {
+        self.bytes[offset_of!(Header, flags)] & Header::CARGO != 0
     }
 
     /// The bytes that travel beside the frame.
@@ -293,8 +253,7 @@ impl From<DeviceError> for CallErrorKind {
 /// A frame that has come in, checked up to its body.
 pub(crate) struct Parsed<'a> {
     pub(crate) header: Header,
-    pub(crate) name: &'a [u8],
-    pub(crate) metadata: Metadata,
+    pub(crate) heading: Heading<'a>,
     pub(crate) body: &'a [u8],
 }
 
@@ -303,12 +262,23 @@ impl<'a> Parsed<'a> {
     pub(crate) fn new(mut bytes: &'a [u8]) -> Result<Self, Malformed> {
         let header: Header = bytemuck::checked::try_pod_read_unaligned(take(&mut bytes, HEADER)?)
             .map_err(|_| Malformed("its header is of no known kind"))?;
+        let mut key = |flag| match header.has(flag) {
+            true => {
+                take(&mut bytes, 8).map(|key| Some(ValueKey(bytemuck::pod_read_unaligned(key))))
+            }
+            false => Ok(None),
+        };
+        let (target, makes) = (key(Header::TARGET)?, key(Header::MAKES)?);
         let name = take(&mut bytes, header.name_len.into())?;
         let metadata = Metadata::from_bytes(take(&mut bytes, header.metadata_len.into())?)?;
         Ok(Self {
             header,
-            name,
-            metadata,
+            heading: Heading {
+                target,
+                makes,
+                name,
+                metadata,
+            },
             body: bytes,
         })
     }

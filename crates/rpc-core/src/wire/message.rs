@@ -1,6 +1,6 @@
-//! Serde for whole values: the MessagePack payload, with its tensors set aside in a table.
+//! Serde for whole values: the MessagePack payload, with its tensors and references set aside.
 //!
-//! In the payload a tensor is extension type 1, holding its index in that table.
+//! In the payload a tensor is extension type 1 and a reference type 2, each holding its index in a table.
 
 use std::cell::RefCell;
 use std::thread::LocalKey;
@@ -11,17 +11,14 @@ use serde::ser::Error as _;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_bytes::ByteArray;
 
-use super::depth;
 use super::recycled::{Recycle, Recycled, Spares};
+use super::{Reference, depth};
 use crate::device::Storage;
 use crate::error::{CallErrorKind, Failure};
 use crate::tensor::Tensor;
 
-const TENSOR_EXTENSION: i8 = 1;
-const OUTSIDE_A_CALL: &str = "a Tensor can be serialized only as part of a call or its result";
-
-scoped_tls::scoped_thread_local!(static OUTGOING: RefCell<Vec<Tensor>>);
-scoped_tls::scoped_thread_local!(static INCOMING: Vec<Tensor>);
+scoped_tls::scoped_thread_local!(static OUTGOING: RefCell<Tables>);
+scoped_tls::scoped_thread_local!(static INCOMING: Tables);
 
 /// An encoded value.
 #[doc(hidden)]
@@ -31,7 +28,13 @@ pub struct Message(pub(super) Recycled<Contents>);
 #[derive(Debug, Default)]
 pub(super) struct Contents {
     pub(super) payload: Vec<u8>,
+    pub(super) tables: Tables,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(super) struct Tables {
     pub(super) tensors: Vec<Tensor>,
+    pub(super) references: Vec<Reference>,
 }
 
 thread_local! {
@@ -46,8 +49,13 @@ impl Recycle for Contents {
     #[inline]
     fn clear(&mut self) -> bool {
         self.payload.clear();
-        self.tensors.clear();
-        self.payload.capacity() <= 512 && self.tensors.capacity() <= 16
+        let Tables {
+            tensors,
+            references,
+        } = &mut self.tables;
+        tensors.clear();
+        references.clear();
+        self.payload.capacity() <= 512 && tensors.capacity() + references.capacity() <= 32
     }
 }
 
@@ -55,8 +63,16 @@ impl Message {
     /// The storages of its tensors that are not in host memory. One may come more than once.
     #[inline]
     pub(crate) fn on_devices(&self) -> impl Iterator<Item = &Storage> {
-        let storages = self.0.tensors.iter().map(Tensor::storage);
+        let storages = self.0.tables.tensors.iter().map(Tensor::storage);
         storages.filter(|storage| storage.as_bytes().is_none())
+    }
+
+    pub(crate) fn tensors_mut(&mut self) -> &mut [Tensor] {
+        &mut self.0.tables.tensors
+    }
+
+    pub(crate) fn references_mut(&mut self) -> &mut [Reference] {
+        &mut self.0.tables.references
     }
 
     /// Whether the value is a tuple or `()`, as a function's arguments are.
@@ -71,19 +87,24 @@ impl Message {
     #[inline]
     pub(crate) fn encode<T: Serialize + ?Sized>(value: &T) -> Result<Self, Failure> {
         let mut message = Self::default();
-        let Contents { payload, tensors } = &mut *message.0;
-        let table = RefCell::new(std::mem::take(tensors));
-        let written = OUTGOING.set(&table, || {
+        message.append(value).map(|()| message)
+    }
+
+    #[inline]
+    pub(super) fn append<T: Serialize + ?Sized>(&mut self, value: &T) -> Result<(), Failure> {
+        let Contents { payload, tables } = &mut *self.0;
+        let growing = RefCell::new(std::mem::take(tables));
+        let written = OUTGOING.set(&growing, || {
             rmp_serde::encode::write_named(payload, value).map_err(unsendable)
         });
-        *tensors = table.into_inner();
-        written.map(|()| message)
+        *tables = growing.into_inner();
+        written
     }
 
     /// Consumes the message, so that the value holds the only handles to its tensors.
     #[inline]
     pub(crate) fn decode<T: DeserializeOwned>(mut self) -> Result<T, String> {
-        let Contents { payload, tensors } = &mut *self.0;
+        let Contents { payload, tables } = &mut *self.0;
         depth::check(payload)?;
         let mut unknown = None;
         let mut reader = rmp_serde::Deserializer::from_read_ref(&payload[..]);
@@ -92,7 +113,7 @@ impl Message {
             && !payload
                 .iter()
                 .any(|byte| matches!(byte, 0x80..=0x8f | 0xde | 0xdf));
-        let value = INCOMING.set(tensors, || match plain {
+        let value = INCOMING.set(tables, || match plain {
             true => T::deserialize(&mut reader),
             false => serde_ignored::deserialize(&mut reader, |path| {
                 unknown.get_or_insert_with(|| path.to_string());
@@ -128,43 +149,54 @@ fn in_words(marker: Marker) -> &'static str {
         Marker::FixArray(_) | Marker::Array16 | Marker::Array32 => "a sequence",
         Marker::FixMap(_) | Marker::Map16 | Marker::Map32 => "a map or struct",
         Marker::Bin8 | Marker::Bin16 | Marker::Bin32 => "bytes",
-        Marker::FixExt4 => "a tensor",
+        Marker::FixExt4 => "a tensor or a reference",
         _ => "a value of another type",
     }
 }
 
 /// rmp-serde turns a struct of this name into a MessagePack extension.
 #[derive(Serialize, Deserialize)]
-#[serde(rename = "_ExtStruct", expecting = "a tensor")]
+#[serde(rename = "_ExtStruct")]
 struct Extension((i8, ByteArray<4>));
 
-impl Serialize for Tensor {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        if !OUTGOING.is_set() {
-            return Err(S::Error::custom(OUTSIDE_A_CALL));
+/// Implements serde for what is set aside in a table, with its extension type and its name in errors.
+macro_rules! set_aside {
+    ($type:ty, $table:ident, $extension:literal, $what:literal) => {
+        impl Serialize for $type {
+            fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+                if !OUTGOING.is_set() {
+                    return Err(S::Error::custom(outside_a_call($what)));
+                }
+                let index = OUTGOING.with(|tables| {
+                    let table = &mut tables.borrow_mut().$table;
+                    table.push(self.clone());
+                    u32::try_from(table.len() - 1).map_err(S::Error::custom)
+                })?;
+                Extension(($extension, index.to_le_bytes().into())).serialize(serializer)
+            }
         }
-        let index = OUTGOING.with(|table| {
-            let mut table = table.borrow_mut();
-            table.push(self.clone());
-            u32::try_from(table.len() - 1).map_err(S::Error::custom)
-        })?;
-        Extension((TENSOR_EXTENSION, index.to_le_bytes().into())).serialize(serializer)
-    }
+
+        impl<'de> Deserialize<'de> for $type {
+            fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+                if !INCOMING.is_set() {
+                    return Err(D::Error::custom(outside_a_call($what)));
+                }
+                let other = || D::Error::custom(concat!("found another value in place of ", $what));
+                let Extension((kind, index)) =
+                    Extension::deserialize(deserializer).map_err(|_| other())?;
+                let index = u32::from_le_bytes(*index) as usize;
+                // Cloned and not taken: an untagged enum may read the same one more than once.
+                let found = INCOMING.with(|tables| tables.$table.get(index).cloned());
+                found.filter(|_| kind == $extension).ok_or_else(other)
+            }
+        }
+    };
 }
 
-impl<'de> Deserialize<'de> for Tensor {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        if !INCOMING.is_set() {
-            return Err(D::Error::custom(OUTSIDE_A_CALL));
-        }
-        let not_a_tensor = || D::Error::custom("found another value in place of a tensor");
-        let Extension((kind, index)) =
-            Extension::deserialize(deserializer).map_err(|_| not_a_tensor())?;
-        let index = u32::from_le_bytes(*index) as usize;
-        // Cloned and not taken: an untagged enum may read the same tensor more than once.
-        let tensor = INCOMING.with(|table| table.get(index).cloned());
-        tensor
-            .filter(|_| kind == TENSOR_EXTENSION)
-            .ok_or_else(not_a_tensor)
-    }
+set_aside!(Tensor, tensors, 1, "a tensor");
+set_aside!(Reference, references, 2, "a reference");
+
+#[cold]
+fn outside_a_call(what: &str) -> String {
+    format!("{what} can be serialized only as part of a call or its result")
 }

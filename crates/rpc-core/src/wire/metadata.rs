@@ -6,7 +6,11 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::Malformed;
-use crate::device::DeviceMap;
+use crate::device::{Device, DeviceMap};
+use crate::id::{ValueKey, WorkerId};
+
+/// A call names at most this many of the turns that it is nested in: the latest.
+const MOST_TURNS: usize = 256;
 
 /// Most requests have none, and then it costs nothing.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -18,6 +22,18 @@ struct Fields {
     pairs: BTreeMap<String, String>,
     /// In place of the caller's map for the callee.
     device_map: Option<DeviceMap>,
+    /// The device for the value that the call makes.
+    placement: Option<Device>,
+    /// The turns on objects that wait for this call.
+    turns: Vec<TurnMark>,
+}
+
+/// Names a turn on a value.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct TurnMark {
+    pub(crate) owner: WorkerId,
+    pub(crate) key: ValueKey,
+    pub(crate) epoch: u32,
 }
 
 impl Metadata {
@@ -39,6 +55,36 @@ impl Metadata {
         for (key, value) in parent.0.iter().flat_map(|fields| &fields.pairs) {
             (self.edit().pairs.entry(key.clone())).or_insert_with(|| value.clone());
         }
+    }
+
+    /// Notes the turns that `parent` is nested in, and its own.
+    #[inline]
+    pub(crate) fn inherit_turns(&mut self, parent: &Self, own: Option<TurnMark>) {
+        let earlier = parent.0.as_ref().map_or(&[][..], |fields| &fields.turns);
+        let kept = &earlier[earlier.len().saturating_sub(MOST_TURNS - 1)..];
+        if !kept.is_empty() || own.is_some() {
+            self.edit().turns = kept.iter().copied().chain(own).collect();
+        }
+    }
+
+    /// The epoch of the latest turn on this value that the call is nested in.
+    #[inline]
+    pub(crate) fn turn_on(&self, owner: WorkerId, key: ValueKey) -> Option<u32> {
+        let mut turns = self.0.as_ref()?.turns.iter().rev();
+        Some(
+            turns
+                .find(|turn| (turn.owner, turn.key) == (owner, key))?
+                .epoch,
+        )
+    }
+
+    #[inline]
+    pub(crate) fn placement(&self) -> Option<Device> {
+        self.0.as_ref()?.placement
+    }
+
+    pub(crate) fn set_placement(&mut self, device: Device) {
+        self.edit().placement = Some(device);
     }
 
     #[inline]

@@ -6,17 +6,23 @@
 mod body;
 mod depth;
 mod frame;
+mod header;
 mod message;
 mod metadata;
 mod parcel;
 mod recycled;
+mod reference;
+mod sealed;
 mod spans;
 
 pub(crate) use body::{Attachment, MAX_ATTACHMENTS};
-pub(crate) use frame::{Frame, Header, Kind, MAX_FRAME, Parsed, Terms};
+pub(crate) use frame::{Frame, Heading, MAX_FRAME, Parsed, Terms};
+pub(crate) use header::{Header, Kind};
 pub use message::Message;
-pub(crate) use metadata::Metadata;
+pub(crate) use metadata::{Metadata, TurnMark};
 pub(crate) use parcel::{Bound, Parcel};
+pub(crate) use reference::{Pin, Reference};
+pub(crate) use sealed::{Batch, Sealed};
 
 /// Why bytes from a peer were refused. It costs the link that they came on.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]

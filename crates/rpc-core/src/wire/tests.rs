@@ -16,6 +16,7 @@ fn terms(limit: usize) -> Terms<'static> {
     static NO_MAP: std::sync::LazyLock<crate::DeviceMap> =
         std::sync::LazyLock::new(Default::default);
     Terms {
+        group: 0,
         limit,
         map: &NO_MAP,
     }
@@ -25,8 +26,7 @@ fn pack(value: &impl Serialize) -> Frame {
     let message = Message::encode(value).unwrap();
     Frame::pack(
         Header::new(Kind::Reply, 7),
-        "",
-        &Metadata::default(),
+        &Heading::default(),
         message,
         terms(usize::MAX),
     )
@@ -121,7 +121,7 @@ proptest! {
         let message = Parsed::new(&frame.bytes).and_then(|parsed| Message::unpack(parsed.body, received(&frame), &mut []));
         if let Ok(Ok(message)) = message {
             prop_assert!(cut.is_none(), "a frame that was cut short passed");
-            prop_assert!(message.0.tensors.iter().all(|view| view.view.byte_span().end <= view.storage().len()));
+            prop_assert!(message.0.tables.tensors.iter().all(|view| view.view.byte_span().end <= view.storage().len()));
             let _ = message.decode::<Vec<Tensor>>();
         }
     }
@@ -273,8 +273,11 @@ fn what_is_over_a_limit_is_refused_before_it_is_sent() {
         let message = Message::encode(&numbered(&[1000])).unwrap();
         Frame::pack(
             Header::new(Kind::Request, 0),
-            name,
-            metadata,
+            &Heading {
+                name: name.as_bytes(),
+                metadata: metadata.clone(),
+                ..Heading::default()
+            },
             message,
             terms(limit),
         )

@@ -25,7 +25,7 @@ pub(super) use self::receive::Parcels;
 use super::session::Session;
 use crate::device::{Channel, Device, Route, converter_of};
 use crate::tensor::Tensor;
-use crate::wire::{Bound, Frame};
+use crate::wire::{Bound, Frame, Header};
 
 /// How many bytes of pieces may be on their way to one peer.
 const WINDOW: usize = 32 << 20;
@@ -58,6 +58,10 @@ pub(super) struct Waybill(pub(super) u64);
 impl Waybill {
     pub(super) fn new(bound: Bound, call: u64) -> Self {
         Self(call << 1 | u64::from(bound == Bound::Back))
+    }
+
+    pub(super) fn of(header: &Header) -> Self {
+        Self::new(header.bound(), header.call)
     }
 }
 

@@ -176,11 +176,7 @@ impl Errand {
     }
 
     fn post(&self, label: Label) {
-        match Frame::try_control(Header::new(Kind::Parcel, self.waybill.0), &label) {
-            Ok(frame) => self.session.signal(frame),
-            // The frame was owed to the peer, which would otherwise wait for it.
-            Err(_) => self.session.link.close(),
-        }
+        (self.session).tell(Header::new(Kind::Parcel, self.waybill.0), &label);
     }
 
     /// Whether this parcel's last frame is to be sent. It is not if the message has been withdrawn.

@@ -1,0 +1,149 @@
+//! The leader's side of a barrier or an all-gather: it holds each member's call until all have come.
+//!
+//! Each member counts its rounds with one set of workers, so a round never mixes with the next. A round
+//! ends once, the same way for all: a member that comes after a timeout gets that timeout too.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+use tokio::sync::watch;
+
+use super::state;
+use crate::call::{CallContext, Hub};
+use crate::function;
+use crate::id::WorkerId;
+use crate::wire::Sealed;
+
+/// The members by id, and how many rounds they have had.
+type Key = (Vec<WorkerId>, u64);
+
+/// Each member's value, by id, or else the members that are missing and why.
+pub(super) type Verdict = Result<Arc<[Sealed]>, Vec<Absence>>;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) struct Absence(pub(super) WorkerId, pub(super) String);
+
+#[derive(Default)]
+pub(super) struct Rounds {
+    /// As a member: the number of its next round with each set of workers.
+    numbers: Mutex<BTreeMap<Vec<WorkerId>, u64>>,
+    /// As a leader: the rounds that some live member has yet to come to.
+    open: Mutex<BTreeMap<Key, Round>>,
+}
+
+#[derive(Default)]
+struct Round {
+    /// The members that have come. Their values are dropped once there is a verdict.
+    values: BTreeMap<WorkerId, Option<Sealed>>,
+    verdict: watch::Sender<Option<Verdict>>,
+}
+
+impl Rounds {
+    pub(super) fn next_number(&self, members: &[WorkerId]) -> u64 {
+        let mut numbers = self.numbers.lock();
+        let number = numbers.entry(members.to_vec()).or_default();
+        std::mem::replace(number, *number + 1)
+    }
+
+    pub(super) fn clear(&self) {
+        self.open.lock().clear();
+    }
+
+    /// Gives a round its verdict if one is due, and forgets it once no member can come any more.
+    fn review(&self, hub: &Hub, key: &Key, timed_out: Option<&str>) {
+        let mut open = self.open.lock();
+        let Some(Round { values, verdict }) = open.get_mut(key) else {
+            return;
+        };
+        let missing = key.0.iter().filter(|id| !values.contains_key(id));
+        let (gone, late): (Vec<_>, Vec<_>) = missing
+            .map(|&id| (id, hub.standing(id).refusal()))
+            .partition(|(_, refusal)| refusal.is_some());
+        let late = late
+            .iter()
+            .map(|&(id, _)| Some(Absence(id, timed_out?.to_owned())));
+        let mut absences: Vec<_> = gone
+            .into_iter()
+            .filter_map(|(id, why)| Some(Absence(id, why?.to_string())))
+            .collect();
+        let none_can_come = late.len() == 0;
+        absences.extend(late.flatten());
+        if verdict.borrow().is_none() && (none_can_come || !absences.is_empty()) {
+            let values = values.values_mut().filter_map(Option::take).collect();
+            verdict.send_replace(Some(if absences.is_empty() {
+                Ok(values)
+            } else {
+                Err(absences)
+            }));
+        }
+        if none_can_come {
+            open.remove(key);
+        }
+    }
+}
+
+#[function(name = "Group.gather")]
+pub(super) async fn gather(
+    cx: CallContext,
+    members: Vec<WorkerId>,
+    number: u64,
+    patience: Option<Duration>,
+    value: Sealed,
+) -> Result<Verdict, String> {
+    let (hub, key, caller) = (cx.origin().hub, (members, number), cx.caller().id());
+    if !key.0.contains(&caller) || key.0.iter().any(|id| id.index() >= hub.workers().count()) {
+        return Err(
+            "these are not workers of the group, or the caller is not among them".to_owned(),
+        );
+    }
+    let rounds = state::<Rounds>(hub);
+    let (mut verdict, is_first, is_last) = {
+        let mut open = rounds.open.lock();
+        let round = open.entry(key.clone()).or_default();
+        let is_open = round.verdict.borrow().is_none();
+        round.values.insert(caller, is_open.then_some(value));
+        let count = round.values.len();
+        (
+            round.verdict.subscribe(),
+            count == 1,
+            count == key.0.len() || !is_open,
+        )
+    };
+    if is_last {
+        rounds.review(hub, &key, None);
+    } else if is_first {
+        hub.runtime()
+            .spawn(watch_for_deaths(hub.clone(), key.clone(), verdict.clone()));
+    }
+    let timeout = async {
+        match patience {
+            Some(patience) => hub.sleep(patience).await,
+            None => std::future::pending().await,
+        }
+    };
+    tokio::select! {
+        biased;
+        _ = verdict.wait_for(Option::is_some) => {}
+        () = timeout => rounds.review(hub, &key, Some(&format!("it did not come within {:?}", patience.unwrap_or_default()))),
+        () = super::shortly_before_deadline(&cx) => rounds.review(hub, &key, Some("it did not come before the deadline")),
+    }
+    let verdict = verdict.borrow().clone();
+    verdict.ok_or_else(|| "the leader has shut down".to_owned())
+}
+
+async fn watch_for_deaths(hub: Arc<Hub>, key: Key, mut verdict: watch::Receiver<Option<Verdict>>) {
+    // Only a link tells of a death.
+    key.0.iter().for_each(|&member| _ = hub.keep_linked(member));
+    loop {
+        let changed = hub.changed.notified();
+        state::<Rounds>(&hub).review(&hub, &key, None);
+        tokio::select! {
+            biased;
+            _ = verdict.wait_for(Option::is_some) => return,
+            () = changed => {}
+        }
+    }
+}

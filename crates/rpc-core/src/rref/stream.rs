@@ -1,0 +1,145 @@
+//! The side of a stream that takes its items, a few batches ahead of its reader.
+
+use std::collections::VecDeque;
+use std::fmt;
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+
+use futures_util::{FutureExt, Stream, StreamExt};
+use serde::de::DeserializeOwned;
+use serde::ser::Error as _;
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+use super::RRef;
+use super::source::{PULL, Pulled, Source};
+use crate::call::{Call, Reply, block_on};
+use crate::error::{CallError, CallErrorKind, Failure};
+
+/// As many batches are asked for as make up this many bytes, within these bounds.
+const AHEAD_BYTES: usize = 4 << 20;
+const AHEAD: std::ops::RangeInclusive<usize> = 2..=4;
+
+/// The items of a function that returns `impl Stream<Item = T>`, as its caller gets them.
+///
+/// The stream runs on the callee, from when its first item is asked for, and at most four batches ahead
+/// of its reader. A batch has what is ready at once, up to 1,024 items or 256 KiB. Dropping this drops
+/// that stream. Items have no deadline, and an error is the last one. Until it has been polled, it can be
+/// passed on in a call.
+#[must_use = "a stream does nothing until it is polled"]
+pub struct RemoteStream<T> {
+    /// `None` once it has ended.
+    source: Option<RRef<Source>>,
+    pulls: VecDeque<Reply<Pulled>>,
+    /// How many pulls to keep going. Zero until it is first polled.
+    ahead: usize,
+    items: std::vec::IntoIter<T>,
+    error: Option<CallError>,
+}
+
+impl<T> Unpin for RemoteStream<T> {}
+
+impl<T> RemoteStream<T> {
+    pub(super) fn new(source: RRef<Source>) -> Self {
+        let (pulls, ahead, items, error) = Default::default();
+        let source = Some(source);
+        Self {
+            source,
+            pulls,
+            ahead,
+            items,
+            error,
+        }
+    }
+}
+
+impl<T: DeserializeOwned> RemoteStream<T> {
+    /// The next item, or `None` after the last. Cancel-safe.
+    #[expect(clippy::should_implement_trait, reason = "it is async")]
+    pub fn next(&mut self) -> impl Future<Output = Option<Result<T, CallError>>> + Unpin + '_ {
+        StreamExt::next(self)
+    }
+
+    /// [`Self::next`], blocking this thread.
+    pub fn next_blocking(&mut self) -> Option<Result<T, CallError>> {
+        while self.items.len() == 0 && self.pull_ahead() {
+            let pulled = self.pulls.pop_front()?.wait();
+            self.absorb(pulled);
+        }
+        block_on(self.next())
+    }
+
+    /// False if the stream has ended.
+    fn pull_ahead(&mut self) -> bool {
+        self.ahead = self.ahead.max(1);
+        while let Some(source) = self
+            .source
+            .as_ref()
+            .filter(|_| self.pulls.len() < self.ahead)
+        {
+            self.pulls
+                .push_back(source.call(Call::new(PULL.into(), ()).no_timeout()));
+        }
+        self.source.is_some()
+    }
+
+    fn absorb(&mut self, pulled: Result<Pulled, CallError>) {
+        let source = self.source.as_ref().expect("it has not ended");
+        let named = |failure: Failure| failure.of_call(source.owner().name(), PULL);
+        let end = pulled.and_then(|Pulled { items, bytes, end }| {
+            let items: Vec<T> = items
+                .open()
+                .map_err(|cause| named(CallErrorKind::BadReply(cause).ran(true)))?;
+            self.items = items.into_iter();
+            let ahead = AHEAD_BYTES.checked_div(bytes);
+            self.ahead = ahead.map_or(1, |ahead| ahead.clamp(*AHEAD.start(), *AHEAD.end()));
+            end.transpose().map_err(named)
+        });
+        if let Some(end) = end.transpose() {
+            self.pulls.clear();
+            (self.source, self.error) = (None, end.err());
+        }
+    }
+}
+
+impl<T: DeserializeOwned> Stream for RemoteStream<T> {
+    type Item = Result<T, CallError>;
+
+    fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        while self.items.len() == 0 && self.pull_ahead() {
+            let pulled = ready!(self.pulls[0].poll_unpin(cx));
+            self.pulls.pop_front();
+            self.absorb(pulled);
+        }
+        // Now, so that the next batch is made while the reader works on this one.
+        self.pull_ahead();
+        Poll::Ready(
+            self.items
+                .next()
+                .map(Ok)
+                .or_else(|| self.error.take().map(Err)),
+        )
+    }
+}
+
+impl<T> Serialize for RemoteStream<T> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        match &self.source {
+            Some(source) if self.ahead == 0 => source.serialize(serializer),
+            _ => Err(S::Error::custom(
+                "a stream cannot be passed on once it has been polled",
+            )),
+        }
+    }
+}
+
+impl<'de, T> Deserialize<'de> for RemoteStream<T> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        RRef::deserialize(deserializer).map(Self::new)
+    }
+}
+
+impl<T> fmt::Debug for RemoteStream<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("RemoteStream").field(&self.source).finish()
+    }
+}
