@@ -70,6 +70,10 @@ pub fn device_count() -> Result<u32> {
     Ok(driver::Driver::get()?.device_count())
 }
 
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/gpu.md")]
+struct Manual;
+
 /// Property tests draw the same cases on every run.
 #[cfg(test)]
 fn seeded(cases: u32) -> proptest::test_runner::Config {
