@@ -76,9 +76,9 @@ impl Gpu {
             pinned: Heap::new(context, Side::Host),
             gather_kernel: OnceLock::new(),
             readied: OnceLock::new(),
-            arenas: Gauge::default(),
-            adopted: Gauge::default(),
-            quarantined: Gauge::default(),
+            arenas: Gauge::new(),
+            adopted: Gauge::new(),
+            quarantined: Gauge::new(),
             peers: Mutex::default(),
         }
     }

@@ -21,9 +21,10 @@ use crate::stream::current_work;
 /// Makes `extents` ready only once the current stream has come this far too.
 pub(crate) fn capture(gpu: &Gpu, extents: &mut [Extent]) -> Result<()> {
     let work = current_work(gpu)?;
-    if !work.have_passed() {
-        for extent in extents {
-            let mut alias = Memory::of(&extent.storage)?.clone();
+    for extent in extents {
+        let memory = Memory::of(&extent.storage)?;
+        if !work.have_passed() {
+            let mut alias = memory.clone();
             alias.ready.add(&work);
             extent.storage = Storage::from_device(alias);
         }

@@ -87,7 +87,12 @@ impl Mapping {
         let reserved = handle.map(|byte| c_char::from_ne_bytes([byte]));
         let (handle, mut address) = (CUipcMemHandle { reserved }, 0);
         // SAFETY: the result goes to a local, and the driver checks the handle.
-        context.call(|cu| unsafe { cu.cuIpcOpenMemHandle_v2(&mut address, handle, FLAGS) })?;
+        let mut open =
+            |cu: &Table| unsafe { cu.cuIpcOpenMemHandle_v2(&mut address, handle, FLAGS) };
+        if !context.call(|cu| unless(CUresult::CUDA_ERROR_OUT_OF_MEMORY, open(cu)))? {
+            let (device, bytes) = (context.device, len);
+            return Err(DeviceError::OutOfMemory { device, bytes });
+        }
         let (mapping, mut base, mut mapped) = (Self { context, address }, 0, 0);
         // SAFETY: the results go to locals.
         let measure =

@@ -11,8 +11,9 @@ use parking_lot::Mutex;
 use rpc_core::Device;
 use rpc_core::device::DeviceError;
 
+use super::process::{self, Visit};
 use super::table::{Failure, Table, unless};
-use super::{Driver, Handle, Uuid, ensure_not_forked};
+use super::{Driver, Handle, Uuid};
 use crate::Result;
 
 /// It is never released, since tensors may live to the end of the process.
@@ -25,12 +26,16 @@ pub(crate) struct Context {
 }
 
 /// Keeps a context current on this thread.
-pub(crate) struct Entered<'a>(&'a Table, PhantomData<*const ()>);
+pub(crate) struct Entered<'a> {
+    table: &'a Table,
+    _visit: Visit,
+    _not_send: PhantomData<*const ()>,
+}
 
 impl Drop for Entered<'_> {
     fn drop(&mut self) {
         // SAFETY: it undoes the push that made this guard, on the same thread.
-        _ = unsafe { self.0.cuCtxPopCurrent_v2(&mut ptr::null_mut()) };
+        _ = unsafe { self.table.cuCtxPopCurrent_v2(&mut ptr::null_mut()) };
     }
 }
 
@@ -52,6 +57,7 @@ impl Context {
         // SAFETY: the result goes to a field, and the device is one that the driver named.
         let retained = unsafe { driver.table.cuDevicePrimaryCtxRetain(handle, gpu) };
         retained.map_err(|failure| context.error(failure))?;
+        process::watch_exit();
         Ok(Box::leak(Box::new(context)))
     }
 
@@ -61,12 +67,15 @@ impl Context {
     }
 
     pub(crate) fn enter(&self) -> Result<Entered<'_>> {
-        ensure_not_forked()?;
-        let table = &self.driver.table;
+        let (_visit, table) = (Visit::begin()?, &self.driver.table);
         // SAFETY: the context is never released.
         let pushed = unsafe { table.cuCtxPushCurrent_v2(self.handle.0) };
         pushed.map_err(|failure| self.error(failure))?;
-        Ok(Entered(table, PhantomData))
+        Ok(Entered {
+            table,
+            _visit,
+            _not_send: PhantomData,
+        })
     }
 
     /// Makes driver calls in this context.

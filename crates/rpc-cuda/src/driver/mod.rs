@@ -7,11 +7,11 @@
 mod allocation;
 mod context;
 mod order;
+mod process;
 mod queue;
 mod table;
 
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use cudarc::driver::sys::{CUdevice, CUuuid};
 use rpc_core::Device;
@@ -20,6 +20,7 @@ use rpc_core::device::DeviceError;
 pub(crate) use self::allocation::{Allocation, IpcHandle, Mapping, Side};
 pub(crate) use self::context::{Context, Kernel};
 pub(crate) use self::order::{Mark, Marks};
+pub(crate) use self::process::is_forked;
 pub(crate) use self::queue::Queue;
 use self::table::{Failure, Table};
 use crate::{KIND, Result};
@@ -28,23 +29,6 @@ use crate::{KIND, Result};
 pub(crate) type Uuid = [u8; 16];
 
 const OLDEST_VERSION: i32 = 12000;
-
-static FORKED: AtomicBool = AtomicBool::new(false);
-
-/// Whether this process was forked from one that had loaded the driver. If so it must not call the
-/// driver, or take a lock of this crate: the thread that held it may be gone.
-pub(crate) fn is_forked() -> bool {
-    FORKED.load(Relaxed)
-}
-
-fn ensure_not_forked() -> Result<()> {
-    const WHY: &str = "CUDA cannot be used in a process that was forked after it was first used: \
-                       start a new program instead, or fork earlier";
-    match is_forked() {
-        true => Err(DeviceError::Unavailable(WHY.to_owned())),
-        false => Ok(()),
-    }
-}
 
 pub(crate) struct Driver {
     table: Table,
@@ -55,20 +39,14 @@ pub(crate) struct Driver {
 impl Driver {
     pub(crate) fn get() -> Result<&'static Self> {
         static DRIVER: OnceLock<Result<Driver, String>> = OnceLock::new();
-        ensure_not_forked()?;
+        process::ensure_not_forked()?;
         let unavailable = |why| DeviceError::Unavailable(format!("CUDA is unavailable: {why}"));
         DRIVER.get_or_init(Self::load).as_ref().map_err(unavailable)
     }
 
     fn load() -> Result<Self, String> {
-        extern "C" fn in_child() {
-            FORKED.store(true, Relaxed);
-        }
         let table = Table::load()?;
-        // SAFETY: the handler only stores to an atomic.
-        if unsafe { libc::pthread_atfork(None, None, Some(in_child)) } != 0 {
-            return Err("there is no memory for a fork handler".to_owned());
-        }
+        process::watch_forks()?;
         let mut version = 0;
         // SAFETY: the result goes to a local.
         unsafe { table.cuDriverGetVersion(&mut version) }.map_err(|it| table.explain(it))?;

@@ -7,13 +7,18 @@ use std::time::Duration;
 
 use cudarc::driver::sys::CUdeviceptr;
 use parking_lot::Mutex;
+use rpc_core::device::DeviceError;
 
+use super::Gauge;
 use crate::driver::{Context, Marks, Queue, is_forked};
 use crate::lane::{OWNERS, SUPPLY};
 use crate::{Result, progress};
 
 /// How soon a stream that is capturing a graph is looked at again.
 const CAPTURE_PAUSE: Duration = Duration::from_millis(50);
+
+/// The blocks that have been dropped and wait for their uses.
+static LEAVING: Gauge = Gauge::new();
 
 /// Keeps a block's memory valid. Dropping it gives the memory back, and must not block.
 type Home = Box<dyn Send + Sync>;
@@ -65,6 +70,11 @@ impl Block {
         Self::new(context, address, len, Lender(context, Box::new(owner)))
     }
 
+    /// Whether some memory will come back once a stream has moved on.
+    pub(super) fn any_is_leaving() -> bool {
+        LEAVING.read() > 0
+    }
+
     /// Where `range` starts.
     ///
     /// # Panics
@@ -111,7 +121,8 @@ impl Uses {
         }
         // Most uses have long passed, and then no thread needs waking.
         if !self.marks.iter().all(|mark| mark.poll() == Ok(true)) {
-            progress::after(self.marks, |_| drop(home));
+            let leaving = LEAVING.count(1);
+            progress::after(self.marks, |_| drop((home, leaving)));
         }
     }
 }
@@ -137,9 +148,12 @@ impl Drop for Lender {
     fn drop(&mut self) {
         let (context, owner) = (self.0, mem::replace(&mut self.1, Box::new(())));
         OWNERS.run(move || {
-            // An owner that frees the memory may count on its context being current.
-            let _entered = context.enter();
-            drop(owner);
+            // An owner that frees the memory may count on its context being current. At the end of
+            // the process it must not call the driver either.
+            match context.enter() {
+                Err(DeviceError::Unavailable(_)) => mem::forget(owner),
+                _entered => drop(owner),
+            }
         });
     }
 }

@@ -1,17 +1,20 @@
-//! A count of bytes that cannot be left too high.
+//! A count that cannot be left too high.
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-#[derive(Default)]
 pub(crate) struct Gauge(AtomicUsize);
 
-/// Bytes that count until this is dropped.
+/// An amount that counts until this is dropped.
 pub(crate) struct Counted(&'static Gauge, usize);
 
 impl Gauge {
-    pub(crate) fn count(&'static self, bytes: usize) -> Counted {
-        self.0.fetch_add(bytes, Relaxed);
-        Counted(self, bytes)
+    pub(crate) const fn new() -> Self {
+        Self(AtomicUsize::new(0))
+    }
+
+    pub(crate) fn count(&'static self, amount: usize) -> Counted {
+        self.0.fetch_add(amount, Relaxed);
+        Counted(self, amount)
     }
 
     pub(crate) fn read(&self) -> usize {

@@ -13,9 +13,10 @@ use crate::driver::{Allocation, Context, Side};
 use crate::lane::{DISPOSAL, SUPPLY};
 use crate::{Result, progress, route};
 
-/// How long a full device is given to yield the memory that is on its way back, and how often it is
-/// asked meanwhile.
-const PATIENCE: Duration = Duration::from_secs(1);
+/// How long a full device is given to yield the memory that is on its way back.
+const PATIENCE: Duration = Duration::from_secs(5);
+/// How long peers are given to say that they will yield some.
+const PEERS_PATIENCE: Duration = Duration::from_millis(500);
 const RETRY: Duration = Duration::from_millis(5);
 
 pub(crate) struct Heap {
@@ -104,14 +105,16 @@ impl Heap {
             return Ok(segment);
         }
         let peers_may_yield = self.side == Side::Device && route::shrink(self.context.device);
-        let deadline = Instant::now() + PATIENCE;
+        let began = Instant::now();
         loop {
             // Read first, so that what comes back during the attempt earns another.
-            let hopeful = peers_may_yield || !progress::is_idle() || !DISPOSAL.is_idle();
+            let hopeful = Block::any_is_leaving()
+                || !DISPOSAL.is_idle()
+                || peers_may_yield && began.elapsed() < PEERS_PATIENCE;
             self.empty_cache();
             if let Some(segment) = allocate(need.least())? {
                 return Ok(segment);
-            } else if !hopeful || Instant::now() > deadline {
+            } else if !hopeful || began.elapsed() > PATIENCE {
                 let device = match self.side {
                     Side::Device => self.context.device,
                     Side::Host => Device::CPU,

@@ -123,10 +123,11 @@ impl Arenas {
         let allocation = gpu.memory.segment(need, roomy);
         let allocation =
             allocation.map_err(|why| Refusal::ForNow(format!("the peer has no memory: {why}")))?;
-        let handle = (allocation.export())
-            .map_err(|why| Refusal::ForGood(format!("the peer was refused CUDA IPC: {why}")))?;
-        let (len, class) = (allocation.len, need.class);
+        let (len, class, handle) = (allocation.len, need.class, allocation.export());
+        // Even if it is refused, since freeing it on this thread could wait for the device.
         let (start, segment) = (fresh_start(len), Exported::new(gpu, allocation, beacon));
+        let handle = handle
+            .map_err(|why| Refusal::ForGood(format!("the peer was refused CUDA IPC: {why}")))?;
         let mut state = self.state.lock();
         if !state.closed {
             let space = state.spaces.entry(device).or_default();

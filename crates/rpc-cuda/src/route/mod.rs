@@ -6,6 +6,7 @@
 mod arena;
 mod beacon;
 mod job;
+mod loan;
 mod local;
 mod note;
 mod outlet;

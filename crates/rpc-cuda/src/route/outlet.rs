@@ -6,23 +6,23 @@
 
 use std::collections::BTreeMap;
 use std::mem;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Once};
 
 use parking_lot::Mutex;
 use rpc_core::Device;
-use rpc_core::device::{DeviceError, Placement, Push};
+use rpc_core::device::DeviceError;
 
 use super::beacon::Beacon;
 use super::job::Job;
+use super::loan::Loan;
 use super::misbehaved;
-use super::note::{News, Note, Notes, Offer, Pair, Refusal, Request, encode_claim};
+use super::note::{News, Note, Notes, Offer, Pair, Refusal, Request};
 use super::segment::Imported;
 use crate::driver::Uuid;
 use crate::gpu::Gpu;
 use crate::lane::SUPPLY;
-use crate::memory::{AGING, Block, Class, Need, Space};
-use crate::{Result, copy, progress};
+use crate::memory::{AGING, Class, Need, Space};
+use crate::{Result, progress};
 
 type Segments = Vec<(usize, Arc<Imported>)>;
 
@@ -51,39 +51,6 @@ enum Standing {
     Proven,
     /// With the reason.
     Barred(String),
-}
-
-/// Places in the peer's arena. Unless they are claimed, they are free again when this is dropped.
-struct Loan {
-    outlets: Arc<Outlets>,
-    pair: Pair,
-    starts: Vec<usize>,
-    /// Each place's segment, and how far in it lies.
-    places: Vec<(Arc<Imported>, u64)>,
-    claimed: AtomicBool,
-}
-
-impl Drop for Loan {
-    fn drop(&mut self) {
-        if !*self.claimed.get_mut() {
-            self.outlets.with(self.pair, |outlet| {
-                (self.starts.iter()).for_each(|&start| _ = outlet.space.give(start));
-            });
-        }
-    }
-}
-
-struct Written(Arc<Loan>);
-
-impl Placement for Written {
-    fn path(&self) -> &'static str {
-        "cuda ipc"
-    }
-
-    fn into_claim(self: Box<Self>) -> Vec<u8> {
-        self.0.claimed.store(true, Relaxed);
-        encode_claim(&self.0.starts)
-    }
 }
 
 impl Outlet {
@@ -154,7 +121,7 @@ impl Outlets {
             job.decline(reason);
         } else if let Ok(loan) = self.borrow(pair, outlet, &job, false) {
             drop(by_pair);
-            write(job, loan);
+            loan.write(job);
         } else if job.has_foreign() {
             drop(by_pair);
             job.detach(|job| self.push(job, gpus));
@@ -180,22 +147,21 @@ impl Outlets {
             let (class, len) = (Class::Small, 0);
             return Err(Need { class, len });
         }
-        let locate = |&start| {
-            let (segment, offset) = outlet.space.locate(start);
-            (segment.clone(), offset)
+        let outlets = self.clone();
+        let give_back = move |starts: &[usize]| {
+            outlets.with(pair, |outlet| {
+                starts
+                    .iter()
+                    .for_each(|&start| _ = outlet.space.give(start));
+            });
         };
-        Ok(Loan {
-            outlets: self.clone(),
-            pair,
-            places: starts.iter().map(locate).collect(),
-            starts,
-            claimed: AtomicBool::new(false),
-        })
+        Ok(Loan::new(&outlet.space, starts, Box::new(give_back)))
     }
 
     pub(super) fn hear(self: &Arc<Self>, news: News) -> Result<()> {
         match news {
-            News::Returned(mut starts) => self.take_back(&mut starts),
+            News::Answer(pair, answer) => self.take_answer(pair, answer),
+            News::Returned(starts) => self.take_back(starts),
             News::Shrink { target } => {
                 self.for_each(|pair, outlet| {
                     if pair.target == target {
@@ -204,31 +170,27 @@ impl Outlets {
                 });
                 Ok(())
             }
-            News::Answer(pair, answer) => {
-                let asked = self.with(pair, |outlet| {
-                    let fits = |offer: &Offer| outlet.space.admits(offer.start, offer.len);
-                    let beacon = outlet.asked.as_mut()?.1.take()?;
-                    let is_new = outlet.standing == Standing::Untried;
-                    (answer.as_ref().ok().is_none_or(fits)).then_some((
-                        outlet.source,
-                        beacon,
-                        is_new,
-                    ))
-                });
-                let unasked =
-                    || misbehaved("offered a segment that was not asked for, or is malformed");
-                let (source, beacon, is_new) = asked.flatten().ok_or_else(unasked)?;
-                let outlets = self.clone();
-                SUPPLY.run(move || match answer {
-                    Ok(offer) => outlets.open(pair, source, offer, beacon, is_new),
-                    Err(refusal) => outlets.serve(pair, Some(Err(refusal))),
-                });
-                Ok(())
-            }
         }
     }
 
-    fn take_back(self: &Arc<Self>, starts: &mut Vec<usize>) -> Result<()> {
+    fn take_answer(self: &Arc<Self>, pair: Pair, answer: Result<Offer, Refusal>) -> Result<()> {
+        let asked = self.with(pair, |outlet| {
+            let fits = |offer: &Offer| outlet.space.admits(offer.start, offer.len);
+            let is_sound = answer.as_ref().ok().is_none_or(fits);
+            let beacon = outlet.asked.as_mut().filter(|_| is_sound)?.1.take()?;
+            Some((outlet.source, beacon, outlet.standing == Standing::Untried))
+        });
+        let unasked = || misbehaved("offered a segment that is malformed or was not asked for");
+        let (source, beacon, is_new) = asked.flatten().ok_or_else(unasked)?;
+        let outlets = self.clone();
+        SUPPLY.run(move || match answer {
+            Ok(offer) => outlets.open(pair, source, offer, beacon, is_new),
+            Err(refusal) => outlets.serve(pair, Some(Err(refusal))),
+        });
+        Ok(())
+    }
+
+    fn take_back(self: &Arc<Self>, mut starts: Vec<usize>) -> Result<()> {
         self.for_each(|pair, outlet| {
             starts.retain(|&start| !outlet.space.give(start));
             if !outlet.waiting.is_empty() {
@@ -314,7 +276,7 @@ impl Outlets {
         });
         for (job, loan) in settled {
             match loan {
-                Ok(loan) => write(job, loan),
+                Ok(loan) => loan.write(job),
                 Err(reason) => job.decline(reason),
             }
         }
@@ -371,38 +333,5 @@ impl Outlets {
             }
             true
         });
-    }
-}
-
-/// Enqueues a push's copies, and reports when they have run.
-fn write(job: Job, loan: Loan) {
-    let Job {
-        source,
-        mut extents,
-        done,
-        ..
-    } = job;
-    let loan = Arc::new(loan);
-    extents.retain(|extent| !extent.is_empty());
-    let block =
-        |((segment, offset), extent): (&(Arc<Imported>, u64), &rpc_core::device::Extent)| {
-            Block::new(
-                source.context,
-                segment.address + offset,
-                extent.len(),
-                loan.clone(),
-            )
-        };
-    let blocks: Vec<_> = loan.places.iter().zip(&extents).map(block).collect();
-    let copied = copy::fill(source, &blocks, &extents);
-    // First, so that if these lie in an arena, their return goes ahead of this push's claim. The peer
-    // then has that room back by the time it answers.
-    drop(extents);
-    match copied {
-        Err(error) => done(Err(error)),
-        Ok(copied) => progress::after(copied, move |outcome| {
-            drop(blocks);
-            done(outcome.map(|()| Push::Placed(Box::new(Written(loan)))));
-        }),
     }
 }
