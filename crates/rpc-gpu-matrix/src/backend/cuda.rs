@@ -91,7 +91,7 @@ impl Backend for Cuda {
 
     fn bytes_in_use(&self, device: Device) -> usize {
         let stats = memory_stats(device).unwrap();
-        stats.in_use + stats.in_peers + stats.pinned
+        stats.in_use + stats.in_peers + stats.pinned + stats.quarantined
     }
 
     fn break_devices(&self) {

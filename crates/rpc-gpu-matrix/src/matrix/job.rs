@@ -73,7 +73,11 @@ impl Job {
         variables.extend(own.map(|&(name, value)| (name.into(), value.into())));
 
         let names: Vec<_> = self.scenarios.iter().map(|it| it.name).collect();
-        let limit = self.scenarios.iter().map(|it| it.scope.limit()).sum();
+        let limit = self
+            .scenarios
+            .iter()
+            .map(|it| it.scope.limit(self.cell.driver))
+            .sum();
         let ending = supervise(
             &names.join(","),
             &variables,
@@ -121,7 +125,7 @@ pub(crate) async fn drive(names: &str) {
             .find(|it| it.name == name)
             .expect("a scenario");
         eprintln!("{BEGIN}{name}");
-        let _watchdog = watchdog(scenario.scope.limit());
+        let _watchdog = watchdog(scenario.scope.limit(Cell::own().driver));
         (scenario.body)(&rig).await;
         rig.check_afterwards().await;
         eprintln!("{END}");

@@ -38,6 +38,8 @@ mod joining;
 mod lifetimes;
 mod load;
 mod maps;
+mod placement;
+mod references;
 mod results;
 mod rig;
 mod shapes;
@@ -49,6 +51,7 @@ use std::time::Duration;
 use futures::future::LocalBoxFuture;
 pub(crate) use rig::Rig;
 
+use crate::backend::Driver;
 use crate::matrix::{Cell, Link, Map, Path};
 
 const DRIVER: &str = "driver";
@@ -68,6 +71,8 @@ pub(crate) fn all() -> impl Iterator<Item = &'static Scenario> {
         caller::SCENARIOS,
         callee::SCENARIOS,
         results::SCENARIOS,
+        references::SCENARIOS,
+        placement::SCENARIOS,
         lifetimes::SCENARIOS,
         cancellation::SCENARIOS,
         shapes::SCENARIOS,
@@ -139,8 +144,13 @@ impl Scope {
     }
 
     /// It is shorter than the limit of a gate on a GPU, so no gate opens by itself unnoticed.
-    pub(crate) fn limit(&self) -> Duration {
-        Duration::from_secs(if self.heavy { 300 } else { 55 })
+    /// On a real GPU a stall must also leave time for the other scenarios.
+    pub(crate) fn limit(&self, driver: Driver) -> Duration {
+        Duration::from_secs(match driver {
+            _ if self.heavy => 300,
+            Driver::Real if !self.alone => 20,
+            _ => 55,
+        })
     }
 }
 
