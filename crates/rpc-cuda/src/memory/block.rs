@@ -16,6 +16,9 @@ use crate::{Result, progress};
 
 /// How soon a stream that is capturing a graph is looked at again.
 const CAPTURE_PAUSE: Duration = Duration::from_millis(50);
+/// More streams than a program keeps. Past it, only the work that the earlier ones have so far counts,
+/// or a block that is lent for ever to passing streams would keep them all alive.
+const MOST_BORROWERS: usize = 256;
 
 /// The blocks that have been dropped and wait for their uses.
 static LEAVING: Gauge = Gauge::new();
@@ -90,10 +93,14 @@ impl Block {
 
     /// Counts all work on `queue` as a use, until the block is written or dropped.
     pub(crate) fn lend_to(&self, queue: &Arc<Queue>) {
-        let borrowers = &mut self.uses.lock().borrowers;
-        if !borrowers.iter().any(|known| Arc::ptr_eq(known, queue)) {
-            borrowers.push(queue.clone());
+        let mut uses = self.uses.lock();
+        if uses.borrowers.iter().any(|it| it.raw() == queue.raw()) {
+            return;
+        } else if uses.borrowers.len() >= MOST_BORROWERS {
+            // After an error they stay, which is safe.
+            _ = uses.recall();
         }
+        uses.borrowers.push(queue.clone());
     }
 
     /// The end of all uses so far.

@@ -199,3 +199,18 @@ fn within_a_process_a_tensor_moves_with_no_copy_and_streams_follow_it() {
         });
     });
 }
+
+#[test]
+fn a_tensor_that_many_passing_streams_receive_does_not_keep_them_all() {
+    on_one_gpu(|| {
+        scenario(async {
+            let group = Group::on(Transport::Local).device_maps("cuda:0=server/cuda:0");
+            let (group, x) = (group.worker(server()).linked().await, patterned(8, 0));
+            for _ in 0..600 {
+                let _entered = Stream::new(GPU).unwrap().enter();
+                assert_eq!(address(&round_trip(&group, x.clone()).await), address(&x));
+            }
+            assert!(probe::report().streams < 300);
+        });
+    });
+}
