@@ -85,7 +85,8 @@ impl Backend for Cuda {
         // SAFETY: the memory is new, has that size, and is freed only as its owner is dropped.
         unsafe {
             let address = in_context(device, || result::malloc_sync(len)).unwrap();
-            storage_from_raw(device, address, len, (Allocation(address), owner)).unwrap()
+            // The owner goes first, since the free may wait for the device and hide an early release.
+            storage_from_raw(device, address, len, (owner, Allocation(address))).unwrap()
         }
     }
 

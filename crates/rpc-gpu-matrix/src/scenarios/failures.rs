@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use rpc_core::{CallErrorKind, function};
-use rpc_testkit::{MIB, Worker, fails, within};
+use rpc_testkit::{MIB, Worker, fails, settled, until, within};
 
 use super::functions::{
     assert_recovers, echo, exchange, give_back, keep, linger, make_behind, read,
@@ -11,7 +11,9 @@ use super::functions::{
 use super::gates::RemoteGate;
 use super::lifetimes::churn;
 use super::tensors::{LEN, filled, is_patterned, patterned, value};
-use super::{DRIVER, Needs, Rig, SERVER, Scope, THIRD, few_over_tcp, few_processes, simplest};
+use super::{
+    DRIVER, Needs, Rig, SERVER, Scope, THIRD, few_over_tcp, few_processes, simplest, takes_ipc,
+};
 use crate::backend::{backend, side};
 use crate::matrix::Link;
 
@@ -19,6 +21,8 @@ scenarios! {
     a_killed_peer_fails_held_calls_and_its_tensors_live_on: Scope::ALONE.only(few_processes),
     received_tensors_outlive_the_group: Scope::ALONE.only(|cell| simplest(cell) || few_processes(cell)),
     a_cut_link_spoils_neither_kept_nor_later_tensors: Scope::ALONE.only(few_over_tcp),
+    memory_that_a_cut_off_peer_has_open_is_not_freed: Scope::ALONE
+        .only(|cell| few_over_tcp(cell) && takes_ipc(cell)),
     a_callees_broken_device_fails_pending_and_later_calls: BROKEN,
     a_callers_broken_device_fails_pending_and_later_calls: BROKEN,
 }
@@ -120,6 +124,23 @@ async fn a_cut_link_spoils_neither_kept_nor_later_tensors(rig: &Rig) {
     assert!(is_patterned(&kept, MIB, 1));
     rig.assert_paths(&group, SERVER);
     drop((kept, later));
+    rig.assert_all_is_released(&group).await;
+}
+
+async fn memory_that_a_cut_off_peer_has_open_is_not_freed(rig: &Rig) {
+    let (group, source) = (
+        rig.pair(Worker::named(SERVER).proxied()).await,
+        rig.device(),
+    );
+    exchange(&group, source, MIB, 0).await;
+    // Frozen, it is alive and cannot close what it has open.
+    group.process(SERVER).freeze();
+    group.proxy.cut().await;
+    let quarantined = || rpc_cuda::memory_stats(source).unwrap().quarantined;
+    until("the arena to be set aside", || quarantined() > 0).await;
+    assert!(settled(quarantined).await > 0);
+    group.process(SERVER).thaw();
+    assert_recovers(&group).await;
     rig.assert_all_is_released(&group).await;
 }
 

@@ -3,12 +3,12 @@
 use std::sync::Arc;
 
 use rpc_core::{Agent, Device, Tensor, function};
-use rpc_testkit::until;
+use rpc_testkit::{MIB, until};
 
 use super::functions::{echo, give_back, linger, put, read};
 use super::gates::RemoteGate;
-use super::tensors::{LEN, bytes_of, filled, value};
-use super::{Rig, SERVER, Scope};
+use super::tensors::{LEN, bytes_of, filled, filled_with, value};
+use super::{Needs, Rig, SERVER, Scope};
 use crate::backend::{Tracking, backend, current, side};
 
 scenarios! {
@@ -18,6 +18,7 @@ scenarios! {
     a_tensor_moved_into_a_call_waits_for_its_transfer: Scope::SHARED,
     a_write_in_place_waits_for_earlier_readers: Scope::SHARED,
     foreign_memory_is_released_only_after_its_last_use: Scope::SHARED,
+    foreign_memory_that_is_never_used_waits_for_its_producer: Scope::SHARED.needing(Needs::Cuda),
 }
 
 /// Overwrites whatever small blocks are free, here and at the server, on and from `source`.
@@ -54,11 +55,18 @@ async fn a_dropped_tensor_waits_for_all_its_readers(rig: &Rig) {
 async fn a_dropped_result_waits_for_the_stream_that_awaited_it(rig: &Rig) {
     let group = rig.group().await;
     for source in rig.sources() {
-        let (reply, consumer) = (group.call(SERVER, echo(filled(source, 7))), side(source));
-        let x = consumer.awaiting(reply).await.unwrap();
+        let reply = group.call(SERVER, echo(filled_with(MIB, source, 7)));
+        let consumer = side(source);
+        let x = consumer
+            .awaiting(reply)
+            .await
+            .unwrap()
+            .narrow(0, 0, LEN)
+            .unwrap();
         let (gate, sum) = (consumer.gate(), consumer.add_with(&x, 1, Tracking::None));
         drop(x);
         churn(group, source).await;
+        assert!(backend().bytes_in_use(source) >= MIB);
         drop(gate);
         assert_eq!(value(&sum), 8);
     }
@@ -124,6 +132,19 @@ async fn foreign_memory_is_released_only_after_its_last_use(rig: &Rig) {
         assert_eq!(Arc::strong_count(&owner), 2);
         drop(gate);
         assert_eq!(reply.await.unwrap(), 7);
+        until("the owner to be dropped", || Arc::strong_count(&owner) == 1).await;
+    }
+}
+
+async fn foreign_memory_that_is_never_used_waits_for_its_producer(rig: &Rig) {
+    let group = rig.group().await;
+    for source in rig.sources() {
+        let (owner, producer) = (Arc::new(()), side(source));
+        let gate = producer.gate();
+        drop(producer.enter(|| backend().foreign(source, LEN, owner.clone())));
+        linger(group, SERVER).await;
+        assert_eq!(Arc::strong_count(&owner), 2);
+        drop(gate);
         until("the owner to be dropped", || Arc::strong_count(&owner) == 1).await;
     }
 }
