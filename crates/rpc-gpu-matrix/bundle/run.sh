@@ -79,7 +79,7 @@ ours shm 40 --link shm --largest $largest
 # Where TensorPipe cannot use CUDA IPC, the rival is whatever it picks by itself.
 pytorch cuda_ipc 50 --device $torch_device --largest $largest ||
     pytorch default 50 --device $torch_device --largest $largest
-ours local 30 --link local --largest $largest
+ours local 40 --link local --largest $largest
 pytorch cuda_xth 35 --device $torch_device --largest $largest
 ours tcp-no-ipc 30 --link tcp-no-ipc --largest $largest_staged
 pytorch cuda_basic 40 --device $torch_device --largest $largest_staged

@@ -60,7 +60,7 @@ pub(super) fn report(driver: Driver, outcomes: &[Outcome]) -> String {
 
     for (why, names) in not_run {
         let distinct: BTreeSet<_> = names.iter().collect();
-        lines.push(format!("Not run {} times, because {why}:", names.len()));
+        lines.push(format!("Not run ({}), because {why}:", names.len()));
         match distinct.len() {
             ..=12 => lines.extend(distinct.iter().map(|name| format!("- {name}"))),
             many => lines.push(format!("- {many} scenarios")),
