@@ -55,10 +55,12 @@ pub use device::{Device, DeviceMap, Storage};
 pub use error::{CallError, CallErrorKind, GroupError, JoinError, MissingState, ShutdownError};
 pub use float8::{F8E4M3, F8E5M2};
 pub use half::{bf16, f16};
-pub use id::{ToWorker, Transport, Transports, WorkerId, WorkerInfo, WorkerKey};
+pub use id::{Address, ToWorker, Transport, Transports, WorkerId, WorkerInfo, WorkerKey};
+pub use link::{ByteStream, Carrier, Listening};
 pub use num_complex::Complex;
 pub use rpc_macros::{function, object};
 pub use rpc_store as store;
+pub use rpc_store::Encryption;
 pub use rref::{Gathering, Group, Keeping, Local, LocalMut, Proxy, RRef, RemoteStream, Replies};
 pub use tensor::{DType, Element, Tensor, TensorError};
 
@@ -87,6 +89,10 @@ struct References;
 #[cfg(doctest)]
 #[doc = include_str!("../../../docs/devices.md")]
 struct Devices;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/networks.md")]
+struct Networks;
 
 /// Property tests draw the same cases on every run.
 #[cfg(test)]

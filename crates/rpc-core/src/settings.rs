@@ -8,7 +8,7 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use crate::error::JoinError;
-use crate::id::{DeviceList, DeviceMaps, Transport, Transports};
+use crate::id::{Address, DeviceList, DeviceMaps, Transport, Transports};
 
 const MIB: usize = 1 << 20;
 const GIB: usize = 1 << 30;
@@ -30,15 +30,19 @@ macro_rules! with_settings {
             /// Where the workers meet. Default: `env://`.
             store_url(rpc_store::StoreUrl): rpc_store::StoreUrl = rpc_store::StoreUrl::Env,
                 "TENSOR_RPC_STORE", parse::<rpc_store::StoreUrl>, any;
-            /// Which links may be used. Calls to oneself always stay in the process. Default: all.
-            transports(impl Into<crate::Transports>): Transports = Transport::ALL.into(),
+            /// Which links may be used. Calls to oneself always stay in the process. Default:
+            /// all but gRPC. A [`Self::carrier`] is used whatever this says.
+            transports(impl Into<crate::Transports>): Transports = Transport::DEFAULT.into(),
                 "TENSOR_RPC_TRANSPORTS", parse::<Transports>, some_transport;
-            /// Where to listen for TCP links; port 0 takes any free one. Default: the address that
-            /// reached the store, or loopback if the store was passed as a value.
+            /// Where to listen for TCP and gRPC links; port 0 takes any free one. Default: the address
+            /// that reached the store, or loopback if the store was passed as a value.
             bind(std::net::SocketAddr): Option<SocketAddr> = None, "TENSOR_RPC_BIND", address, any;
-            /// The address that peers dial, if it is not the bound one; port 0 means the bound port.
-            advertise(std::net::SocketAddr): Option<SocketAddr> = None,
-                "TENSOR_RPC_ADVERTISE", address, any;
+            /// The host and port that peers dial, if they are not the bound ones.
+            advertise(impl Into<crate::Address>): Address = Address::default(),
+                "TENSOR_RPC_ADVERTISE", parse::<Address>, any;
+            /// Which links and store connections are encrypted. Default: all that leave the host.
+            encryption(crate::Encryption): rpc_store::Encryption = rpc_store::Encryption::Auto,
+                "TENSOR_RPC_ENCRYPTION", parse::<rpc_store::Encryption>, any;
             /// All device maps at once, in place of any given before. See [`Self::device_map`].
             device_maps(crate::device::DeviceMaps): DeviceMaps = DeviceMaps::default(),
                 "TENSOR_RPC_DEVICE_MAPS", parse::<DeviceMaps>, any;
@@ -181,7 +185,7 @@ fn above_zero<T: Default + PartialEq>(value: &T) -> Result<(), &'static str> {
 fn some_transport(transports: &Transports) -> Result<(), &'static str> {
     (!transports.is_empty())
         .then_some(())
-        .ok_or("must name at least one of local, shm and tcp")
+        .ok_or("must name at least one of local, shm, tcp and grpc")
 }
 
 #[cfg(test)]
@@ -232,6 +236,7 @@ mod tests {
             ("MASTER_PORT", "70000"),
             ("TENSOR_RPC_TRANSPORTS", "udp"),
             ("TENSOR_RPC_TRANSPORTS", ","),
+            ("TENSOR_RPC_ENCRYPTION", "maybe"),
             ("TENSOR_RPC_CALL_TIMEOUT", "-2"),
             ("TENSOR_RPC_CALL_WINDOW", "lots"),
             ("TENSOR_RPC_BULK_LANES", "0"),

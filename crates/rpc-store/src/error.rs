@@ -40,6 +40,9 @@ pub enum StoreError {
          (~/.config or $XDG_CONFIG_HOME) from the store's host"
     )]
     WrongSecret { address: String },
+    /// One end requires encryption, and the other has it off.
+    #[error("cannot use the store at {address}: {cause}")]
+    Encryption { address: String, cause: String },
     /// Something else answers at the address.
     #[error(
         "{address} is not a store that this version of tensor-rpc can use: {cause}. Check the \

@@ -3,10 +3,12 @@
 //! - [`Store`] has the operations of PyTorch's c10d store. [`MemoryStore`], [`PrefixStore`] and
 //!   [`GrpcStore`] implement it, and [`StoreServer`] serves one.
 //! - [`Rendezvous`] opens the store that a [`StoreUrl`] names.
-//! - [`Secret`] is what members prove to each other, in a [`Challenge`].
+//! - [`Secret`] is what members prove to each other, in a [`Challenge`], which also starts
+//!   [`Encryption`].
 //! - [`Roster`] checks names, assigns ids and exchanges addresses, over any store.
 
 mod challenge;
+pub mod cipher;
 mod error;
 mod grpc;
 pub mod limits;
@@ -17,10 +19,11 @@ mod rendezvous;
 mod roster;
 mod secret;
 mod store;
+mod trust;
 mod url;
 
 pub use self::{
-    challenge::{Challenge, HandshakeError},
+    challenge::{Challenge, HandshakeError, Role},
     error::StoreError,
     grpc::{GrpcStore, StoreServer},
     memory::MemoryStore,
@@ -33,5 +36,6 @@ pub use self::{
     },
     secret::{Secret, SecretError, nonce},
     store::{DEFAULT_TIMEOUT, Store},
-    url::{StoreUrl, UrlError},
+    trust::{Encryption, Trust},
+    url::{StoreUrl, UrlError, means_loopback},
 };

@@ -3,7 +3,7 @@
 use std::{io, net::IpAddr, sync::Arc, time::Duration};
 
 use crate::{
-    GrpcStore, Secret, Store, StoreError, StoreServer, StoreUrl, roster,
+    GrpcStore, Store, StoreError, StoreServer, StoreUrl, Trust, roster,
     url::{host_and_port, unbracket},
 };
 
@@ -37,21 +37,30 @@ pub struct OpenStore {
 
 impl Rendezvous {
     /// Connects to the store or, on rank 0 of `env://`, starts it.
-    pub async fn open(&self, secret: &Secret) -> Result<OpenStore, StoreError> {
+    pub async fn open(&self, trust: impl Into<Trust>) -> Result<OpenStore, StoreError> {
+        let trust = &trust.into();
         let (host, port) = match &self.url {
             StoreUrl::Grpc { host, port } => (host.as_str(), *port),
             StoreUrl::Env => match self.variables()? {
                 (host, port, 0) => {
-                    return match embed(host, port, secret).await {
+                    return match embed(host, port, trust).await {
                         // If another rank 0 hosts the store, the roster tells everyone of the clash.
-                        Err(error) => connect(host, port, secret, RIVAL).await.or(Err(error)),
+                        Err(error) => connect(host, port, trust, RIVAL).await.or(Err(error)),
                         hosted => hosted,
                     };
                 }
                 (host, port, _) => (host, port),
             },
         };
-        connect(host, port, secret, self.timeout).await
+        connect(host, port, trust, self.timeout).await
+    }
+
+    /// The store's host as the user named it, if it is at one.
+    pub fn host(&self) -> Option<&str> {
+        match &self.url {
+            StoreUrl::Grpc { host, .. } => Some(host),
+            StoreUrl::Env => Some(self.variables().ok()?.0),
+        }
     }
 
     fn variables(&self) -> Result<(&str, u16, u32), StoreError> {
@@ -77,10 +86,10 @@ impl Rendezvous {
 async fn connect(
     host: &str,
     port: u16,
-    secret: &Secret,
+    trust: &Trust,
     timeout: Duration,
 ) -> Result<OpenStore, StoreError> {
-    let client = GrpcStore::connect(host, port, secret, timeout).await?;
+    let client = GrpcStore::connect(host, port, trust, timeout).await?;
     Ok(OpenStore {
         local_ip: client.local_addr().ip(),
         store: Arc::new(client),
@@ -88,10 +97,10 @@ async fn connect(
     })
 }
 
-async fn embed(host: &str, port: u16, secret: &Secret) -> Result<OpenStore, StoreError> {
-    let server = bind(host, port, secret).await?;
+async fn embed(host: &str, port: u16, trust: &Trust) -> Result<OpenStore, StoreError> {
+    let server = bind(host, port, trust).await?;
     let store = server.store();
-    roster::reserve_for_one_group(&store, secret).await?;
+    roster::reserve_for_one_group(&store, &trust.secret).await?;
     Ok(OpenStore {
         store: Arc::new(store),
         local_ip: server.local_addr().ip(),
@@ -100,7 +109,7 @@ async fn embed(host: &str, port: u16, secret: &Secret) -> Result<OpenStore, Stor
 }
 
 /// Binds the first of the name's addresses that this host has. Clients try them all.
-async fn bind(host: &str, port: u16, secret: &Secret) -> Result<StoreServer, StoreError> {
+async fn bind(host: &str, port: u16, trust: &Trust) -> Result<StoreServer, StoreError> {
     let unusable = |cause| StoreError::CannotListen {
         address: host_and_port(host, port),
         cause,
@@ -108,7 +117,7 @@ async fn bind(host: &str, port: u16, secret: &Secret) -> Result<StoreServer, Sto
     let mut last = io::Error::other("the name has no address");
     let addresses = tokio::net::lookup_host((host, port)).await;
     for address in addresses.map_err(unusable)? {
-        match StoreServer::bind(address, secret).await {
+        match StoreServer::bind(address, trust).await {
             Err(StoreError::CannotListen { cause, .. }) => last = cause,
             bound => return bound,
         }

@@ -69,6 +69,16 @@ impl fmt::Display for StoreUrl {
     }
 }
 
+/// Whether `host` asks for loopback by its very name. Another name that merely leads there on this host,
+/// as Debian's own name does, may lead other hosts here.
+pub fn means_loopback(host: &str) -> bool {
+    let host = host.trim_end_matches('.').to_ascii_lowercase();
+    match host.parse::<std::net::IpAddr>() {
+        Ok(ip) => ip.to_canonical().is_loopback(),
+        Err(_) => host == "localhost" || host.ends_with(".localhost"),
+    }
+}
+
 /// Takes the brackets off an IPv6 address.
 pub(crate) fn unbracket(host: &str) -> &str {
     let inside = host.strip_prefix('[').and_then(|h| h.strip_suffix(']'));

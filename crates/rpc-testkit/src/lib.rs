@@ -46,8 +46,8 @@ pub use port::reserve_port;
 pub use process::Process;
 pub use proxy::{Direction, Proxy};
 pub use scenario::{
-    Ending, background_fault, config_folder, entered, scenario, scenario_blocking, scenario_within,
-    supervise,
+    Ending, background_fault, config_folder, entered, scenario, scenario_blocking,
+    scenario_encrypted, scenario_within, supervise,
 };
 pub use serve::{Failure, Flavor};
 pub use usage::Usage;

@@ -28,6 +28,25 @@ macro_rules! between_processes {
     };
 }
 
+/// For each `async fn name(Transport)`, makes the tests `encrypted::name`, on TCP, and `grpc::name`.
+#[macro_export]
+macro_rules! as_between_hosts {
+    ($($name:ident),+ $(,)?) => {
+        mod encrypted {
+            $(#[test]
+            fn $name() {
+                $crate::scenario_encrypted(super::$name(::rpc_core::Transport::Tcp));
+            })+
+        }
+        mod grpc {
+            $(#[test]
+            fn $name() {
+                $crate::scenario(super::$name(::rpc_core::Transport::Grpc));
+            })+
+        }
+    };
+}
+
 #[doc(hidden)]
 #[macro_export]
 macro_rules! link_tests {

@@ -74,6 +74,15 @@ impl Process {
         }
     }
 
+    /// The `Debug` form of the status of the worker's link to `to`.
+    pub async fn link(&self, to: &str) -> String {
+        self.order(&Order::Link { to: to.to_owned() });
+        match self.report().await {
+            Report::Link(status) => status,
+            other => panic!("{:?} gave no status, but reported {other:?}", self.name),
+        }
+    }
+
     /// Makes the worker enter graceful shutdown, after which it exits.
     pub fn begin_shutdown(&self) {
         self.order(&Order::Shutdown);

@@ -37,16 +37,24 @@ pub fn scenario(body: impl Future<Output = ()>) {
 
 /// [`scenario`] with another time limit.
 pub fn scenario_within(limit: Duration, body: impl Future<Output = ()>) {
-    enter(limit, || {
-        let runtime = serve::two_thread_runtime();
-        runtime.block_on(body);
-        runtime.shutdown_background();
-    });
+    enter(limit, &[], || run(body));
+}
+
+/// [`scenario`] in which every TCP link and store connection is encrypted.
+pub fn scenario_encrypted(body: impl Future<Output = ()>) {
+    let variable = ("TENSOR_RPC_ENCRYPTION".to_owned(), "always".into());
+    enter(LIMIT, &[variable], || run(body));
+}
+
+fn run(body: impl Future<Output = ()>) {
+    let runtime = serve::two_thread_runtime();
+    runtime.block_on(body);
+    runtime.shutdown_background();
 }
 
 /// [`scenario`] with no tokio runtime in the driver.
 pub fn scenario_blocking(body: impl FnOnce()) {
-    enter(LIMIT, body);
+    enter(LIMIT, &[], body);
 }
 
 /// The temporary folder that stands in for the user's home and configuration folder.
@@ -73,9 +81,9 @@ fn test_command(test: &str) -> Command {
     command
 }
 
-fn enter(limit: Duration, body: impl FnOnce()) {
+fn enter(limit: Duration, variables: &[(String, OsString)], body: impl FnOnce()) {
     let Ok(parent) = env::var(PARENT) else {
-        return supervise_test(limit);
+        return supervise_test(limit, variables);
     };
     // A signal from the kernel also ends a frozen process, which could not watch a pipe.
     set_parent_process_death_signal(Some(Signal::KILL)).expect("a parent-death signal");
@@ -91,10 +99,10 @@ fn enter(limit: Duration, body: impl FnOnce()) {
     process::exit(PASSED);
 }
 
-fn supervise_test(limit: Duration) {
+fn supervise_test(limit: Duration, variables: &[(String, OsString)]) {
     let ending = supervise(
         thread::current().name().expect("a test's thread"),
-        &[],
+        variables,
         limit,
     );
     print!("{}", ending.output);

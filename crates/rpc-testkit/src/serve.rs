@@ -69,6 +69,9 @@ pub(crate) enum Order {
         function: String,
         text: String,
     },
+    Link {
+        to: String,
+    },
     Shutdown,
     ShutdownNow,
 }
@@ -77,6 +80,7 @@ pub(crate) enum Order {
 pub(crate) enum Report {
     Joined(Result<Option<SocketAddr>, Failure>),
     Called(Result<(), Failure>),
+    Link(String),
     Left { lost: Vec<String> },
 }
 
@@ -139,6 +143,7 @@ async fn serve(plan: Plan) {
                     let outcome = call_with_text(&agent, &to, &function, &text).await;
                     report(Report::Called(outcome.map_err(Failure::of)));
                 }
+                Some(Order::Link { to }) => report(Report::Link(format!("{:?}", agent.link(&to)))),
                 Some(Order::Shutdown) if blocking => break agent.shutdown_blocking(),
                 Some(Order::Shutdown) => break agent.shutdown().await,
                 Some(Order::ShutdownNow) => {

@@ -1,6 +1,7 @@
 //! Describes a worker before it starts.
 
 use std::net::SocketAddr;
+use std::process::Command;
 
 use crate::process::Process;
 use crate::scenario::child_command;
@@ -12,6 +13,7 @@ pub struct Worker {
     pub(crate) plan: Plan,
     pub(crate) variables: Vec<(String, Option<String>)>,
     pub(crate) proxied: bool,
+    launcher: Vec<String>,
 }
 
 impl Worker {
@@ -26,6 +28,7 @@ impl Worker {
             plan,
             variables: Vec::new(),
             proxied: false,
+            launcher: Vec::new(),
         }
     }
 
@@ -68,9 +71,27 @@ impl Worker {
         self
     }
 
+    /// Starts it through this command line, which must end by executing its further arguments.
+    pub fn through(mut self, launcher: impl IntoIterator<Item = String>) -> Self {
+        self.launcher = launcher.into_iter().collect();
+        self
+    }
+
     /// Starts the process outside any [`Group`](crate::Group). It dies with the calling thread.
     pub fn spawn(self) -> Process {
         let mut command = child_command();
+        if let [program, arguments @ ..] = &self.launcher[..] {
+            let inner = std::mem::replace(&mut command, Command::new(program));
+            command
+                .args(arguments)
+                .arg(inner.get_program())
+                .args(inner.get_args())
+                .envs(
+                    inner
+                        .get_envs()
+                        .filter_map(|(name, value)| Some((name, value?))),
+                );
+        }
         command.env(PLAN, serde_json::to_string(&self.plan).expect("JSON"));
         for (variable, value) in self.variables {
             match value {

@@ -11,6 +11,7 @@ use super::Agent;
 use crate::call::{States, block_on};
 use crate::device::Device;
 use crate::error::JoinError;
+use crate::link::Carrier;
 use crate::settings::{Overrides, with_settings};
 
 /// A worker that has not joined yet. Each setting's method wins over its environment variable.
@@ -21,6 +22,7 @@ pub struct AgentBuilder {
     pub(super) store: Option<Arc<dyn Store>>,
     pub(super) secret: Option<Secret>,
     pub(super) states: States,
+    pub(super) carriers: Vec<Arc<dyn Carrier>>,
 }
 
 macro_rules! methods {
@@ -47,6 +49,7 @@ impl AgentBuilder {
             store,
             secret,
             states,
+            carriers: Vec::new(),
         }
     }
 
@@ -81,6 +84,13 @@ impl AgentBuilder {
     /// file, which is made on first use.
     pub fn secret(mut self, secret: Secret) -> Self {
         self.secret = Some(secret);
+        self
+    }
+
+    /// Adds a kind of link of your own. It is tried after shared memory and before TCP, with each peer
+    /// that has a carrier of the same name.
+    pub fn carrier(mut self, carrier: impl Carrier) -> Self {
+        self.carriers.push(Arc::new(carrier));
         self
     }
 

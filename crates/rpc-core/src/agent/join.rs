@@ -4,7 +4,7 @@ use std::net::Ipv4Addr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use rpc_store::{Claim, OpenStore, Rendezvous, Roster, Secret, Store};
+use rpc_store::{Claim, OpenStore, Rendezvous, Roster, Secret, Store, Trust};
 use tokio::runtime::Handle;
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
@@ -17,7 +17,7 @@ use crate::clock::Moment;
 use crate::device::Wishes;
 use crate::error::JoinError;
 use crate::id::{WorkerId, WorkerInfo};
-use crate::link::{Endpoint, Listeners};
+use crate::link::{Carrier, Endpoint, Listeners, Route};
 use crate::rref;
 use crate::settings::Settings;
 
@@ -29,6 +29,7 @@ struct Applicant {
     secret: Secret,
     store: Option<Arc<dyn Store>>,
     states: States,
+    carriers: Vec<Arc<dyn Carrier>>,
     user_runtime: Handle,
 }
 
@@ -42,6 +43,7 @@ pub(super) async fn join(
         store,
         secret,
         mut states,
+        carriers,
     } = builder;
     rref::add_states(&mut states);
     call::check_functions()?;
@@ -66,6 +68,7 @@ pub(super) async fn join(
         secret,
         store,
         states,
+        carriers,
         user_runtime,
     };
     let own = runtimes[0].handle();
@@ -83,14 +86,21 @@ pub(super) async fn join(
 impl Applicant {
     async fn join(self) -> Result<(Duties, Option<std::net::SocketAddr>), JoinError> {
         let deadline = Moment::now() + self.settings.join_timeout;
-        let OpenStore {
-            store,
-            server,
-            local_ip,
-        } = self.open_store().await?;
+        let (
+            OpenStore {
+                store,
+                server,
+                local_ip,
+            },
+            store_host,
+        ) = self.open_store().await?;
         let met = async {
             let settings = &self.settings;
-            let mut listeners = Listeners::bind(settings, local_ip)?;
+            let route = Route {
+                local_ip,
+                store_host,
+            };
+            let mut listeners = Listeners::bind(settings, route, &self.carriers).await?;
             let wishes = Wishes::new(&settings.devices, &settings.device_maps);
             listeners.contact.devices = rmp_serde::to_vec(&wishes).expect("names can be encoded");
             // In whole milliseconds, since an error prints it.
@@ -106,7 +116,12 @@ impl Applicant {
                 contact: prost::Message::encode_to_vec(&listeners.contact),
             };
             let roster = Roster::join(&*store, &self.secret, claim, time_left()).await?;
-            let endpoint = Endpoint::new(settings.clone(), self.secret.clone(), roster.clone());
+            let endpoint = Endpoint::new(
+                settings.clone(),
+                listeners.reach.clone(),
+                self.secret.clone(),
+                roster.clone(),
+            );
             let endpoint = endpoint.map_err(JoinError::System)?;
             let agreed =
                 devices::agree(&roster, &endpoint, store.clone(), &self.secret, time_left());
@@ -170,13 +185,17 @@ impl Applicant {
         ))
     }
 
-    async fn open_store(&self) -> Result<OpenStore, JoinError> {
+    /// Also gives the host at which the store was sought.
+    async fn open_store(&self) -> Result<(OpenStore, Option<String>), JoinError> {
         if let Some(store) = self.store.clone() {
-            return Ok(OpenStore {
-                store,
-                server: None,
-                local_ip: Ipv4Addr::LOCALHOST.into(),
-            });
+            return Ok((
+                OpenStore {
+                    store,
+                    server: None,
+                    local_ip: Ipv4Addr::LOCALHOST.into(),
+                },
+                None,
+            ));
         }
         let settings = &self.settings;
         let rendezvous = Rendezvous {
@@ -186,6 +205,11 @@ impl Applicant {
             rank: settings.rank,
             timeout: settings.join_timeout,
         };
-        Ok(rendezvous.open(&self.secret).await?)
+        let trust = Trust {
+            secret: self.secret.clone(),
+            encryption: settings.encryption,
+        };
+        let host = rendezvous.host().map(str::to_owned);
+        Ok((rendezvous.open(trust).await?, host))
     }
 }

@@ -190,7 +190,7 @@ impl Hub {
             self.end_session(&old, "the peer dialled again");
         }
         let transport = ends.link.transport();
-        for (better, reason) in offer.fallbacks() {
+        for (better, reason) in self.endpoint.fallbacks(offer) {
             tracing::info!(
                 peer = peer.info.name(),
                 reason,

@@ -23,6 +23,8 @@ use crate::wire::{Frame, Header};
 pub struct LinkStatus {
     /// The link in use.
     pub transport: Transport,
+    /// Whether what crosses it is encrypted.
+    pub encrypted: bool,
     /// The better ones that were tried first, and why each was not used.
     pub fallbacks: Vec<(Transport, String)>,
     /// How tensors have gone from and to devices over this link, for each pair that has been used.
@@ -73,6 +75,7 @@ impl Session {
         dialled: bool,
     ) -> Self {
         let (ended, polled, last_frame, last_job, batching) = Default::default();
+        let fallbacks = hub.endpoint.fallbacks(offer);
         let bell = hub.watch.bell(peer.info.id());
         let (link, handoff) = (ends.link, Handoff::new(ends.reader, bell));
         Self {
@@ -84,7 +87,7 @@ impl Session {
             courier: Courier::new(),
             convoys: Convoys::default(),
             dialled,
-            fallbacks: offer.fallbacks(),
+            fallbacks,
             ended,
             polled,
             largest_reply: AtomicUsize::new(0),
@@ -97,6 +100,7 @@ impl Session {
     pub(super) fn status(&self) -> LinkStatus {
         LinkStatus {
             transport: self.link.transport(),
+            encrypted: self.link.is_encrypted(),
             fallbacks: self.fallbacks.clone(),
             devices: self.courier.paths(),
         }

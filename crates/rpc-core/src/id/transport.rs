@@ -13,17 +13,33 @@ pub enum Transport {
     SharedMemory,
     /// One TCP connection, with bulk lanes beside it for large tensors.
     Tcp,
+    /// The same over gRPC streams, for networks that pass only HTTP/2. It is not on by default.
+    Grpc,
+    /// The same over the streams of the [`Carrier`](crate::Carrier) with this name.
+    Custom(&'static str),
 }
 
 impl Transport {
-    /// Every transport, best first.
-    pub const ALL: [Self; 3] = [Self::Local, Self::SharedMemory, Self::Tcp];
+    /// Every built-in transport, best first.
+    pub const ALL: [Self; 4] = [Self::Local, Self::SharedMemory, Self::Tcp, Self::Grpc];
+    pub(crate) const DEFAULT: [Self; 3] = [Self::Local, Self::SharedMemory, Self::Tcp];
+
+    /// The built-in transports and the `custom` ones, best first.
+    pub(crate) fn in_order(custom: impl Iterator<Item = Self>) -> impl Iterator<Item = Self> {
+        let [local, shared_memory, tcp, grpc] = Self::ALL;
+        [local, shared_memory]
+            .into_iter()
+            .chain(custom)
+            .chain([tcp, grpc])
+    }
 
     fn name(self) -> &'static str {
         match self {
             Self::Local => "local",
             Self::SharedMemory => "shm",
             Self::Tcp => "tcp",
+            Self::Grpc => "grpc",
+            Self::Custom(name) => name,
         }
     }
 }
@@ -42,7 +58,7 @@ impl FromStr for Transport {
         Self::ALL
             .into_iter()
             .find(|transport| transport.name().eq_ignore_ascii_case(text))
-            .ok_or_else(|| format!("{text:?} is none of local, shm and tcp"))
+            .ok_or_else(|| format!("{text:?} is none of local, shm, tcp and grpc"))
     }
 }
 

@@ -1,18 +1,23 @@
 //! The dialling side of a new link: it tries each transport, best first, by really using it.
 
 use std::io;
-use std::net::SocketAddr;
 use std::sync::Arc;
 
-use rpc_store::{HandshakeError, net};
+use rpc_store::cipher::Secured;
+use rpc_store::{Encryption, HandshakeError, net};
 use tokio::sync::{Mutex, MutexGuard, oneshot};
 
-use super::endpoint::{self, Endpoint};
+use super::endpoint::Endpoint;
 use super::handshake::{self, Answer, Offer, Verdict};
-use super::lanes::{Lane, Setup, Stream};
+use super::lanes::{Lane, Setup};
+use super::pipe::Pipe;
+use super::route::{self, patiently};
 use super::visitor::{Connection, Visitor};
-use super::{Ends, local, tcp};
+use super::{ByteStream, Ends, listeners, local, tcp};
 use crate::id::{Transport, WorkerId};
+
+/// The offer carries why each better transport failed, and a carrier's error may be of any length.
+const MAX_REASON: usize = 512;
 
 #[derive(Debug)]
 pub(crate) enum DialError {
@@ -52,6 +57,7 @@ impl From<HandshakeError> for DialError {
     fn from(error: HandshakeError) -> Self {
         match error {
             HandshakeError::HungUp(error) => error.into(),
+            error @ HandshakeError::Mismatch { .. } => Self::Unusable(error.to_string()),
             error => Self::Unusable(format!(
                 "what listens there is not this group's worker: {error}"
             )),
@@ -70,7 +76,7 @@ fn accepted(verdict: Verdict, reason: &str) -> Result<(), DialError> {
     }
 }
 
-async fn read_answer(stream: &mut impl Stream) -> Result<(), DialError> {
+async fn read_answer(stream: &mut impl ByteStream) -> Result<(), DialError> {
     let answer: Answer = handshake::read(stream).await?;
     accepted(answer.verdict(), &answer.reason)
 }
@@ -103,20 +109,24 @@ impl Endpoint {
             turn,
         };
         let (mut interrupted, mut absent) = (false, false);
-        for transport in Transport::ALL
-            .into_iter()
-            .filter(|&it| self.settings.transports.contains(it))
-        {
+        let addresses = &self.contact(peer).addresses;
+        let address_for = |transport: &Transport| addresses.get(&transport.to_string());
+        for (index, &transport) in self.reach.transports.iter().enumerate() {
             let (place, outcome) = match transport {
                 Transport::Local => (String::new(), dial.local().await),
                 Transport::SharedMemory => (String::new(), dial.shared_memory().await),
-                Transport::Tcp => {
-                    let address = self.contact(peer).tcp.as_deref();
-                    (
-                        address.map(|it| format!("{it}: ")).unwrap_or_default(),
-                        dial.tcp(address).await,
-                    )
-                }
+                _ => match address_for(&transport) {
+                    None => (String::new(), Ok(None)),
+                    Some(address) => {
+                        let mut later = self.reach.transports[index + 1..].iter();
+                        let alternative = later.any(|it| address_for(it).is_some());
+                        let opened = dial.piped(transport, address, alternative).await;
+                        (
+                            format!("{}: ", self.place(transport, address)),
+                            opened.map(Some),
+                        )
+                    }
+                },
             };
             let error = match outcome {
                 Ok(Some(opened)) => return Ok((opened, dial.offer)),
@@ -137,9 +147,10 @@ impl Endpoint {
                 DialError::Absent(reason)
                 | DialError::Interrupted(reason)
                 | DialError::Unusable(reason) => {
-                    dial.offer
-                        .skipped
-                        .insert(transport.to_string(), place + &reason);
+                    dial.offer.skipped.insert(
+                        transport.to_string(),
+                        (place + &reason).chars().take(MAX_REASON).collect(),
+                    );
                 }
             }
         }
@@ -158,6 +169,14 @@ impl Endpoint {
             reasons => DialError::Unusable(reasons),
         })
     }
+
+    /// A published address, as an error shows it.
+    fn place(&self, transport: Transport, address: &str) -> String {
+        match (transport, self.reach.route.locate(address)) {
+            (Transport::Tcp | Transport::Grpc, Ok(located)) => located.to_string(),
+            _ => address.to_owned(),
+        }
+    }
 }
 
 impl<'a> Dial<'a> {
@@ -166,7 +185,7 @@ impl<'a> Dial<'a> {
     }
 
     async fn local(&self) -> Result<Option<Opened<'a>>, DialError> {
-        let Some(door) = endpoint::find_local(self.incarnation()) else {
+        let Some(door) = listeners::find_local(self.incarnation()) else {
             return Ok(None);
         };
         let turn = self.turn.lock().await;
@@ -196,7 +215,7 @@ impl<'a> Dial<'a> {
             return Ok(None);
         }
         let connect = move || std::future::ready(unix::connect(incarnation));
-        let mut stream = connect().await.map_err(|error| match error.into() {
+        let stream = connect().await.map_err(|error| match error.into() {
             DialError::Absent(_) => DialError::Absent("it is not running on this host".to_owned()),
             error => error,
         })?;
@@ -206,12 +225,13 @@ impl<'a> Dial<'a> {
             .shared_memory_size
             .min(contact.shared_memory_size as usize);
         let segment = shm::create_segment(half)?;
-        let turn = self.make_offer(&mut stream).await?;
+        let (stream, turn) = self.make_offer(stream, shm::ENCRYPTION).await?;
+        let (mut stream, _) = stream.into_parts();
         unix::send_file(&stream, segment.file()).await?;
         read_answer(&mut stream).await?;
         let side = crate::memory::Side::Creator;
         Ok(Some((
-            shm::open(stream, segment, side, self.setup(connect))?,
+            shm::open(stream, segment, side, self.setup(shm::ENCRYPTION, connect))?,
             turn,
         )))
     }
@@ -221,32 +241,70 @@ impl<'a> Dial<'a> {
         Ok(None)
     }
 
-    async fn tcp(&self, address: Option<&str>) -> Result<Option<Opened<'a>>, DialError> {
-        let Some(address) = address else {
-            return Ok(None);
-        };
-        let address: SocketAddr = address.parse().map_err(io::Error::other)?;
-        let connect = move || net::connect(address);
-        let mut stream = connect().await?;
-        let turn = self.make_offer(&mut stream).await?;
-        read_answer(&mut stream).await?;
-        Ok(Some((tcp::open(stream, self.setup(connect))?, turn)))
+    /// A link over TCP or a carrier. If there is an `alternative`, silence soon counts as failure.
+    async fn piped(
+        &self,
+        transport: Transport,
+        address: &str,
+        alternative: bool,
+    ) -> Result<Opened<'a>, DialError> {
+        let reach = &self.endpoint.reach;
+        if let Some((_, carrier)) = reach.carriers.iter().find(|it| it.0 == transport) {
+            let (carrier, address) = (carrier.clone(), Arc::<str>::from(address));
+            let connect = move || {
+                let (carrier, address) = (carrier.clone(), address.clone());
+                async move { carrier.connect(&address).await }
+            };
+            let stream = patiently(alternative, connect()).await?;
+            return self.open(transport, Box::new(stream), connect).await;
+        }
+        let address = reach.route.locate(address)?;
+        let stream = patiently(alternative, route::connect(&address)).await?;
+        // A name may lead elsewhere by the time that the lanes are needed.
+        let found = stream.peer_addr()?;
+        self.open(transport, Box::new(stream), move || net::connect(found))
+            .await
     }
 
-    async fn make_offer(&self, stream: &mut impl Stream) -> Result<MutexGuard<'a, ()>, DialError> {
-        self.endpoint
-            .credentials
-            .as_dialler(stream, self.peer)
+    async fn open<S, F>(
+        &self,
+        transport: Transport,
+        pipe: Box<dyn Pipe>,
+        connect: impl Fn() -> F + Clone + Send + 'static,
+    ) -> Result<Opened<'a>, DialError>
+    where
+        S: ByteStream + 'static,
+        F: Future<Output = io::Result<S>> + Send,
+    {
+        let encryption = pipe.encryption(self.endpoint.settings.encryption);
+        let (mut stream, turn) = self.make_offer(pipe, encryption).await?;
+        read_answer(&mut stream).await?;
+        let setup = self.setup(encryption, connect);
+        Ok((tcp::open(transport, stream, setup)?, turn))
+    }
+
+    async fn make_offer<S: ByteStream>(
+        &self,
+        stream: S,
+        encryption: Encryption,
+    ) -> Result<(Secured<S>, MutexGuard<'a, ()>), DialError> {
+        let credentials = &self.endpoint.credentials;
+        let mut stream = credentials
+            .as_dialler(stream, encryption, self.peer)
             .await?;
         let turn = self.turn.lock().await;
-        handshake::write(stream, &self.offer).await?;
-        Ok(turn)
+        handshake::write(&mut stream, &self.offer).await?;
+        Ok((stream, turn))
     }
 
     /// For a link whose lanes go where `connect` does.
-    fn setup<S, F>(&self, connect: impl Fn() -> F + Copy + Send + 'static) -> Setup
+    fn setup<S, F>(
+        &self,
+        encryption: Encryption,
+        connect: impl Fn() -> F + Clone + Send + 'static,
+    ) -> Setup
     where
-        S: Stream + 'static,
+        S: ByteStream + 'static,
         F: Future<Output = io::Result<S>> + Send,
     {
         let mut setup = self.endpoint.setup();
@@ -259,11 +317,12 @@ impl<'a> Dial<'a> {
                     ..self.offer.clone()
                 },
             );
+            let connect = connect.clone();
             setup.dials.push(Box::pin(async move {
-                let mut stream = connect().await?;
-                endpoint
+                let stream = connect().await?;
+                let mut stream = endpoint
                     .credentials
-                    .as_dialler(&mut stream, peer)
+                    .as_dialler(stream, encryption, peer)
                     .await
                     .map_err(io::Error::other)?;
                 handshake::write(&mut stream, &offer).await?;

@@ -1,20 +1,21 @@
 //! What two workers say on a new connection before it becomes a link or a lane.
 //!
-//! First each proves the secret, with messages of fixed size. Only then is anything decoded: the
+//! First each proves the secret, and encryption starts if it is due. Only then is anything decoded: the
 //! dialler's [`Offer`], and the [`Answer`] to it.
 
 use std::collections::BTreeMap;
 use std::io;
 
-use rpc_store::{Challenge, HandshakeError, Roster, Secret};
+use rpc_store::cipher::Secured;
+use rpc_store::{Challenge, Encryption, HandshakeError, Role, Roster, Secret};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
-use super::lanes::Stream;
-use crate::id::{Transport, WorkerId};
+use super::ByteStream;
+use crate::id::WorkerId;
 
 /// It changes with the format of anything that follows.
-const BANNER: &[u8] = b"tensor-rpc link 1\r\n\r\n";
-const MAX_MESSAGE: usize = 4096;
+const BANNER: &[u8] = b"tensor-rpc link 2\r\n\r\n";
+const MAX_MESSAGE: usize = 64 << 10;
 
 /// Proves who this worker is, and checks who another is.
 pub(super) struct Credentials {
@@ -39,30 +40,32 @@ impl Credentials {
         ])
     }
 
-    pub(super) async fn as_dialler(
+    pub(super) async fn as_dialler<S: ByteStream>(
         &self,
-        stream: &mut impl Stream,
+        stream: S,
+        encryption: Encryption,
         peer: WorkerId,
-    ) -> Result<(), HandshakeError> {
-        let challenge = Challenge::exchange(stream, BANNER).await?;
-        stream.write_u32_le(self.roster.own_id).await?;
+    ) -> Result<Secured<S>, HandshakeError> {
+        let mut challenge = Challenge::exchange(stream, Role::Client, BANNER, encryption).await?;
+        challenge.stream.write_u32_le(self.roster.own_id).await?;
         let context = self
             .context(self.roster.own_id, peer.0)
             .expect("the peer is a member");
-        challenge.as_client(stream, &self.secret, &context).await
+        challenge.prove(&self.secret, &context).await
     }
 
-    pub(super) async fn as_acceptor(
+    pub(super) async fn as_acceptor<S: ByteStream>(
         &self,
-        stream: &mut impl Stream,
-    ) -> Result<WorkerId, HandshakeError> {
-        let challenge = Challenge::exchange(stream, BANNER).await?;
-        let peer = stream.read_u32_le().await?;
+        stream: S,
+        encryption: Encryption,
+    ) -> Result<(WorkerId, Secured<S>), HandshakeError> {
+        let mut challenge = Challenge::exchange(stream, Role::Server, BANNER, encryption).await?;
+        let peer = challenge.stream.read_u32_le().await?;
         let context = self
             .context(peer, self.roster.own_id)
             .ok_or(HandshakeError::WrongSecret)?;
-        challenge.as_server(stream, &self.secret, &context).await?;
-        Ok(WorkerId(peer))
+        let stream = challenge.prove(&self.secret, &context).await?;
+        Ok((WorkerId(peer), stream))
     }
 }
 
@@ -89,13 +92,6 @@ impl Offer {
             replaces,
             ..Self::default()
         }
-    }
-
-    pub(crate) fn fallbacks(&self) -> Vec<(Transport, String)> {
-        let skipped = |transport: Transport| {
-            Some((transport, self.skipped.get(&transport.to_string())?.clone()))
-        };
-        Transport::ALL.into_iter().filter_map(skipped).collect()
     }
 }
 
@@ -129,17 +125,20 @@ impl Answer {
 }
 
 pub(super) async fn write(
-    stream: &mut impl Stream,
+    stream: &mut impl ByteStream,
     message: &impl prost::Message,
 ) -> io::Result<()> {
     let bytes = message.encode_to_vec();
     stream
         .write_all(&[&(bytes.len() as u32).to_le_bytes()[..], &bytes].concat())
-        .await
+        .await?;
+    stream.flush().await
 }
 
 /// Reads one message and not a byte more, since the link's own records may follow.
-pub(super) async fn read<M: prost::Message + Default>(stream: &mut impl Stream) -> io::Result<M> {
+pub(super) async fn read<M: prost::Message + Default>(
+    stream: &mut impl ByteStream,
+) -> io::Result<M> {
     let len = stream.read_u32_le().await? as usize;
     if len > MAX_MESSAGE {
         return Err(io::Error::other("a handshake message is too long"));

@@ -9,13 +9,18 @@
 //! 4. An error ends the link. It shows when the link is next read.
 
 mod bell;
+mod carrier;
 mod dial;
 mod endpoint;
+mod grpc;
 mod handoff;
 mod handshake;
 mod lanes;
+mod listeners;
 mod local;
+mod pipe;
 mod record;
+mod route;
 #[cfg(memfd)]
 mod shm;
 mod sleep;
@@ -28,11 +33,14 @@ use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
 pub(crate) use bell::{Bell, Listener as BellListener, Tower};
+pub use carrier::{ByteStream, Carrier, Listening};
 pub(crate) use dial::DialError;
-pub(crate) use endpoint::{Endpoint, Listeners};
+pub(crate) use endpoint::Endpoint;
 pub(crate) use handoff::Handoff;
 pub(crate) use handshake::{Offer, Verdict};
 pub(crate) use lanes::Lane;
+pub(crate) use listeners::Listeners;
+pub(crate) use route::Route;
 use tokio::sync::oneshot;
 pub(crate) use visitor::Visitor;
 
@@ -45,6 +53,10 @@ use crate::wire::{Frame, Malformed};
 /// The sending side of a link.
 pub(crate) trait Link: Send + Sync {
     fn transport(&self) -> Transport;
+
+    fn is_encrypted(&self) -> bool {
+        false
+    }
 
     /// Sends or queues a frame. A ticket means that its attachments are still on their way.
     fn send(&self, frame: Frame, pace: Pace) -> Result<Option<Ticket>, OutOfMemory>;

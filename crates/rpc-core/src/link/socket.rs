@@ -9,6 +9,7 @@ use rustix::io::Errno;
 use rustix::net::{self, RecvFlags, SendAncillaryBuffer, SendFlags, Shutdown};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
+use tokio::sync::oneshot;
 
 use super::LinkError;
 
@@ -20,6 +21,7 @@ pub(super) const NO_SIGNAL: SendFlags = SendFlags::empty();
 pub(super) struct Socket {
     fd: CloseOnFork<OwnedFd>,
     lane_failure: OnceLock<String>,
+    _in_use: Option<oneshot::Sender<()>>,
 }
 
 impl Socket {
@@ -28,7 +30,14 @@ impl Socket {
         Self {
             fd,
             lane_failure: OnceLock::new(),
+            _in_use: None,
         }
+    }
+
+    /// Has the socket drop `in_use` when it goes.
+    pub(super) fn holding(mut self, in_use: oneshot::Sender<()>) -> Self {
+        self._in_use = Some(in_use);
+        self
     }
 
     /// How many bytes the system took: none if it has no room.

@@ -1,14 +1,15 @@
 //! One suite for what every link promises, on two ends in this process with real sockets between.
 
 use std::collections::VecDeque;
-use std::io::Write;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use rpc_store::{CloseOnFork, net};
+use rpc_store::cipher::Secured;
+use rpc_store::{Challenge, CloseOnFork, Encryption, Role, net};
 use tokio::runtime::Runtime;
 
 use super::lanes::Setup;
+use super::pipe::Pipe;
 use super::record::{Kind, Record, span};
 use super::*;
 use crate::wire::Attachment;
@@ -112,6 +113,38 @@ fn tcp_streams(runtime: &Runtime) -> [CloseOnFork<tokio::net::TcpStream>; 2] {
     })
 }
 
+fn grpc_streams(runtime: &Runtime) -> [Box<dyn ByteStream>; 2] {
+    use futures_util::StreamExt;
+    runtime.block_on(async {
+        let listener = net::listen(([127, 0, 0, 1], 0).into()).unwrap();
+        let address = listener.local_addr().unwrap();
+        let route = Route {
+            local_ip: address.ip(),
+            store_host: None,
+        };
+        let (carrier, server) = grpc::Grpc::new(route, address.to_string());
+        let mut listening = carrier.listen(address.ip()).await.unwrap();
+        let serve = async { server.admit(net::accept(&listener).await.unwrap().0).await };
+        let (dialled, ()) = tokio::join!(carrier.connect(&listening.address), serve);
+        [dialled, listening.streams.next().await.unwrap()].map(Result::unwrap)
+    })
+}
+
+fn pipes(
+    runtime: &Runtime,
+    transport: Transport,
+    encryption: Encryption,
+) -> [Secured<Box<dyn Pipe>>; 2] {
+    let [a, b] = match transport {
+        Transport::Grpc => grpc_streams(runtime).map(|it| Box::new(it) as Box<dyn Pipe>),
+        _ => tcp_streams(runtime).map(|it| Box::new(it) as Box<dyn Pipe>),
+    };
+    let meet = |pipe, role| Challenge::exchange(pipe, role, b"test", encryption);
+    let met =
+        runtime.block_on(async { tokio::join!(meet(a, Role::Client), meet(b, Role::Server)) });
+    [met.0, met.1].map(|challenge| challenge.unwrap().stream)
+}
+
 #[cfg(memfd)]
 fn shm_ends(runtime: &Runtime, half: usize) -> [Ends; 2] {
     use crate::memory::Side;
@@ -134,20 +167,29 @@ fn shm_ends(runtime: &Runtime, half: usize) -> [Ends; 2] {
 
 fn on_every_link(test: impl Fn(Pair)) {
     let runtime = Runtime::new().unwrap();
+    let piped = |transport, encryption| {
+        let open = |pipe| tcp::open(transport, pipe, setup(&runtime)).unwrap();
+        pipes(&runtime, transport, encryption).map(open)
+    };
     for (name, [a, b]) in [
         ("local", local::pair().into()),
-        (
-            "tcp",
-            tcp_streams(&runtime).map(|stream| tcp::open(stream, setup(&runtime)).unwrap()),
-        ),
+        ("tcp", piped(Transport::Tcp, Encryption::Off)),
+        ("encrypted tcp", piped(Transport::Tcp, Encryption::Always)),
+        ("grpc", piped(Transport::Grpc, Encryption::Off)),
+        ("encrypted grpc", piped(Transport::Grpc, Encryption::Always)),
         #[cfg(memfd)]
         ("shm", shm_ends(&runtime, 1 << 30)),
         #[cfg(memfd)]
         ("shm with no room", shm_ends(&runtime, 0)),
     ] {
         println!("on {name}");
+        assert_eq!(a.link.is_encrypted(), name.starts_with("encrypted"));
+        let encryption = match a.link.is_encrypted() {
+            true => Encryption::Always,
+            false => Encryption::Off,
+        };
         for _ in 0..2 {
-            let [ours, theirs] = tcp_streams(&runtime);
+            let [ours, theirs] = pipes(&runtime, a.link.transport(), encryption);
             a.link.add_lane(Box::new(ours));
             b.link.add_lane(Box::new(theirs));
         }
@@ -293,10 +335,9 @@ fn a_bad_record_ends_a_tcp_link_before_memory_is_taken() {
         record(Kind::Laned, usize::MAX),
         record(Kind::Returned, 4096),
     ] {
-        let [ours, theirs] = tcp_streams(&runtime);
-        let mut end = End::new(tcp::open(ours, setup(&runtime)).unwrap());
-        let theirs = theirs.try_map(|stream| stream.into_std()).unwrap();
-        (&*theirs).write_all(&junk).unwrap();
+        let [ours, mut theirs] = pipes(&runtime, Transport::Tcp, Encryption::Off);
+        let mut end = End::new(tcp::open(Transport::Tcp, ours, setup(&runtime)).unwrap());
+        runtime.block_on(theirs.send(&junk)).unwrap();
         assert!(matches!(end.until_it_ends(), LinkError::Malformed(_)));
         assert!(end.inbox.is_empty());
     }

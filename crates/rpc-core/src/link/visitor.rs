@@ -2,22 +2,22 @@
 
 use std::io;
 
-use rpc_store::CloseOnFork;
-use tokio::net::TcpStream;
+use rpc_store::cipher::Secured;
 use tokio::sync::oneshot;
 
 use super::handshake::{self, Answer, Offer, Verdict};
+use super::pipe::Pipe;
 use super::{Endpoint, Ends, Lane, tcp};
-use crate::id::WorkerId;
+use crate::id::{Transport, WorkerId};
 #[cfg(memfd)]
-use {super::shm, crate::memory::Side, tokio::net::UnixStream};
+use {super::shm, crate::memory::Side, rpc_store::CloseOnFork, tokio::net::UnixStream};
 
 pub(super) enum Connection {
     /// Our ends of the link, and where the verdict goes.
     Local(Ends, oneshot::Sender<Verdict>),
     #[cfg(memfd)]
     Unix(CloseOnFork<UnixStream>),
-    Tcp(CloseOnFork<TcpStream>),
+    Piped(Transport, Box<Secured<Box<dyn Pipe>>>),
 }
 
 /// A member that has proved the secret, and waits for an answer to its offer.
@@ -33,7 +33,7 @@ impl Visitor {
             Connection::Local(..) => None,
             #[cfg(memfd)]
             Connection::Unix(stream) => Some(Box::new(stream)),
-            Connection::Tcp(stream) => Some(Box::new(stream)),
+            Connection::Piped(_, stream) => Some(stream),
         }
     }
 
@@ -71,10 +71,10 @@ impl Visitor {
                     Err(error)
                 }
             },
-            Connection::Tcp(mut stream) => {
+            Connection::Piped(transport, mut stream) => {
                 handshake::write(&mut stream, &answer).await?;
                 accepted
-                    .then(|| tcp::open(stream, endpoint.setup()))
+                    .then(|| tcp::open(transport, *stream, endpoint.setup()))
                     .transpose()
             }
         }

@@ -6,8 +6,8 @@ use std::thread;
 use futures::future::{join_all, try_join_all};
 use rpc_core::{Call, CallErrorKind, Reply, Tensor, Transport};
 use rpc_testkit::{
-    Group, KIB, MIB, Worker, between_processes, event, fails, on_every_link, pattern, scenario,
-    settled, until,
+    Group, KIB, MIB, Worker, as_between_hosts, between_processes, event, fails, on_every_link,
+    pattern, scenario, settled, until,
 };
 
 use crate::errors::assert_describes;
@@ -21,6 +21,11 @@ on_every_link!(
     calls_that_fail_give_their_credit_back,
 );
 between_processes!(nested_calls_do_not_deadlock_on_a_full_window);
+as_between_hosts!(
+    small_calls_and_cancellations_pass_a_full_window,
+    a_message_larger_than_window_and_queue_still_goes,
+    nested_calls_do_not_deadlock_on_a_full_window
+);
 
 const GATE: Gate = Gate("gate");
 /// Four calls with this load fill the window, and eight more the queue.

@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use rpc_core::{CallContext, CallErrorKind, Transport, function};
 use rpc_testkit::{
-    Group, Worker, between_processes, event, fails, on_every_link, pair, settled, until_blocking,
-    within,
+    Group, Worker, as_between_hosts, between_processes, event, fails, on_every_link, pair, settled,
+    until_blocking, within,
 };
 
 use crate::functions::{Gate, add, assert_answers, block_at, wait_at, wait_through};
@@ -23,6 +23,10 @@ on_every_link!(
 between_processes!(
     a_call_expires_even_if_its_peer_is_frozen,
     a_call_that_expires_in_the_handler_queue_never_runs,
+);
+as_between_hosts!(
+    dropping_the_reply_cancels_the_handler_and_its_nested_calls,
+    a_call_expires_even_if_its_peer_is_frozen
 );
 
 const fn seconds(n: u64) -> Duration {

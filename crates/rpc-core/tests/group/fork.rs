@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use rpc_core::{CallErrorKind, Transport, function};
 use rpc_testkit::{
-    MIB, Usage, between_processes, event, fails, fork, pair, pattern, scenario, within,
+    MIB, Usage, as_between_hosts, between_processes, event, fails, fork, pair, pattern, scenario,
+    within,
 };
 
 use crate::functions::{Gate, add, assert_answers, echo, exchange};
@@ -13,6 +14,10 @@ between_processes!(
     received_tensors_stay_private_in_both_directions,
     the_child_holds_none_of_our_sockets_and_cannot_call,
     a_surviving_child_does_not_hide_its_parents_death,
+);
+as_between_hosts!(
+    the_child_holds_none_of_our_sockets_and_cannot_call,
+    a_surviving_child_does_not_hide_its_parents_death
 );
 
 async fn received_tensors_stay_private_in_both_directions(transport: Transport) {

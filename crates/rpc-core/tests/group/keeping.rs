@@ -5,7 +5,8 @@ use std::sync::Mutex;
 use futures::future::join_all;
 use rpc_core::{Tensor, Transport, function};
 use rpc_testkit::{
-    Group, KIB, MIB, Usage, Worker, between_processes, on_every_link, pair, pattern, scenario,
+    Group, KIB, MIB, Usage, Worker, as_between_hosts, between_processes, on_every_link, pair,
+    pattern, scenario,
 };
 
 use crate::functions::{echo, exchange};
@@ -14,6 +15,11 @@ on_every_link!(kept_tensors_are_untouched_by_later_traffic);
 between_processes!(
     a_tensor_outlives_its_sender_its_link_and_the_agent,
     a_forwarded_tensor_outlives_its_first_sender,
+);
+as_between_hosts!(
+    kept_tensors_are_untouched_by_later_traffic,
+    a_tensor_outlives_its_sender_its_link_and_the_agent,
+    a_forwarded_tensor_outlives_its_first_sender
 );
 
 const LENS: [usize; 5] = [16, 2 * KIB, 20 * KIB, MIB, 9 * MIB];

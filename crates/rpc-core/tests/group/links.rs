@@ -10,7 +10,8 @@ use futures::future::join_all;
 use rpc_core::store::MemoryStore;
 use rpc_core::{Agent, CallContext, DType, Tensor, Transport, function};
 use rpc_testkit::{
-    Direction, Group, KIB, MIB, Usage, Worker, event, on_every_link, pair, pattern, scenario, until,
+    Direction, Group, KIB, MIB, Usage, Worker, as_between_hosts, event, on_every_link, pair,
+    pattern, scenario, until,
 };
 use serde::{Deserialize, Serialize};
 
@@ -27,6 +28,16 @@ on_every_link!(
     both_sides_call_each_other_at_once,
     concurrent_calls_each_get_their_own_reply,
     simultaneous_first_calls_leave_one_connection,
+);
+as_between_hosts!(
+    every_dtype_and_shape_arrives,
+    sizes_around_every_power_of_two_arrive_intact_and_aligned,
+    thousands_of_tensors_travel_in_one_message,
+    large_payloads_need_not_be_tensors,
+    tensors_travel_at_any_depth_of_any_serde_type,
+    both_sides_call_each_other_at_once,
+    concurrent_calls_each_get_their_own_reply,
+    simultaneous_first_calls_leave_one_connection
 );
 
 #[function]

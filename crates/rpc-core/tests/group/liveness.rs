@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use rpc_core::{CallErrorKind, Transport, function};
 use rpc_testkit::{
-    Flavor, Group, MIB, between_processes, event, fails, pair, pattern, scenario, until, within,
+    Flavor, Group, MIB, as_between_hosts, between_processes, event, fails, pair, pattern, scenario,
+    until, within,
 };
 use tokio::time::sleep;
 
@@ -21,6 +22,11 @@ between_processes!(
     a_frozen_peer_is_declared_dead_and_stays_refused,
     a_peer_that_is_only_busy_is_never_declared_dead,
     time_spent_suspended_does_not_count_against_peers,
+);
+as_between_hosts!(
+    a_killed_peer_fails_its_calls_within_a_second,
+    a_peer_killed_before_the_first_call_fails_it_within_a_second,
+    a_frozen_peer_is_declared_dead_and_stays_refused
 );
 
 const GATE: Gate = Gate("gate");

@@ -6,7 +6,8 @@ use anyhow::Result;
 use futures::future::try_join_all;
 use rpc_core::{CallContext, CallErrorKind, Tensor, Transport, function};
 use rpc_testkit::{
-    Flavor, Group, Worker, between_processes, on_every_link, pair, settled, until_within,
+    Flavor, Group, Worker, as_between_hosts, between_processes, on_every_link, pair, settled,
+    until_within,
 };
 
 use crate::functions::{Gate, assert_answers, block_at, bounce, wait_at};
@@ -20,6 +21,7 @@ between_processes!(
     blocking_handlers_run_no_more_at_once_than_the_pool_allows,
     at_the_thread_cap_calls_fail_instead_of_hanging,
 );
+as_between_hosts!(a_thousand_concurrent_round_trips_finish_on_two_threads);
 
 /// Workers "a" and "b", each changed by `setup`.
 async fn two_workers(transport: Transport, setup: fn(Worker) -> Worker) -> Group {

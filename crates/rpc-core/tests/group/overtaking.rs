@@ -2,7 +2,9 @@
 
 use futures::FutureExt;
 use rpc_core::{Transport, function};
-use rpc_testkit::{Direction, MIB, on_every_link, pair, pattern, scenario, until};
+use rpc_testkit::{
+    Direction, MIB, as_between_hosts, on_every_link, pair, pattern, scenario, until,
+};
 
 use crate::functions::{
     Gate, assert_answers, block_at, bounce, exchange, produce, proxied_pair, successor, text_len,
@@ -10,6 +12,7 @@ use crate::functions::{
 };
 
 on_every_link!(a_small_call_overtakes_busy_handlers);
+as_between_hosts!(a_small_call_overtakes_busy_handlers);
 
 const LARGE: usize = 48 * MIB;
 

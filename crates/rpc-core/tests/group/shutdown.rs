@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use rpc_core::{CallContext, CallErrorKind, ShutdownError, Transport, function};
 use rpc_testkit::{
-    Group, Ids, MIB, Usage, Worker, between_processes, event, fails, on_every_link, pair, pattern,
-    reserve_port, scenario, settled, until, within,
+    Group, Ids, MIB, Usage, Worker, as_between_hosts, between_processes, event, fails,
+    on_every_link, pair, pattern, reserve_port, scenario, settled, until, within,
 };
 use tokio::net::TcpStream;
 use tokio::time::{Instant, sleep};
@@ -29,6 +29,18 @@ between_processes!(
     a_frozen_leader_is_reported_and_not_waited_for,
     a_worker_that_left_at_once_fails_its_calls_and_holds_nobody_up,
     dropping_the_last_agent_shuts_it_down,
+);
+as_between_hosts!(
+    shutdown_waits_for_a_running_call,
+    shutdown_waits_for_calls_that_spawn_further_calls,
+    immediate_shutdown_ends_the_calls_in_both_directions,
+    a_finished_agent_leaves_no_thread_or_socket_behind,
+    workers_in_shutdown_keep_serving_until_the_last_arrives,
+    a_dead_worker_is_reported_and_not_waited_for,
+    the_next_worker_leads_when_the_leader_dies,
+    a_frozen_leader_is_reported_and_not_waited_for,
+    a_worker_that_left_at_once_fails_its_calls_and_holds_nobody_up,
+    dropping_the_last_agent_shuts_it_down
 );
 
 const GATE: Gate = Gate("gate");
@@ -202,7 +214,8 @@ async fn a_worker_that_left_at_once_fails_its_calls_and_holds_nobody_up(transpor
 
 async fn dropping_the_last_agent_shuts_it_down(transport: Transport) {
     let master = reserve_port();
-    let server = Worker::named("server").ranked(0, 2, master).spawn();
+    let server = Worker::named("server").ranked(0, 2, master);
+    let server = server.set("TENSOR_RPC_TRANSPORTS", transport).spawn();
     let agent = guest_of(master)
         .transports([transport])
         .join()

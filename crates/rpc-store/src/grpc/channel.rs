@@ -10,11 +10,13 @@ use std::{
 use futures::{FutureExt, future::BoxFuture};
 use hyper::{Request, Response, Uri, body::Incoming, client::conn::http2};
 use hyper_util::rt::{TokioExecutor, TokioIo};
-use tokio::net::TcpStream;
 use tonic::{Status, body::Body, codegen::Service};
 
-use super::wire::{self, store_client::StoreClient};
-use crate::{CloseOnFork, StoreError, store::within};
+use super::{
+    Stream,
+    wire::{self, store_client::StoreClient},
+};
+use crate::{StoreError, store::within};
 
 /// How long past an operation's timeout a store may take to answer before it counts as lost.
 const GRACE: Duration = Duration::from_secs(5);
@@ -27,10 +29,7 @@ pub(super) struct Channel {
 }
 
 impl Channel {
-    pub(super) async fn start(
-        stream: CloseOnFork<TcpStream>,
-        address: &str,
-    ) -> Result<Self, StoreError> {
+    pub(super) async fn start(stream: Stream, address: &str) -> Result<Self, StoreError> {
         let started = http2::Builder::new(TokioExecutor::new())
             .max_local_error_reset_streams(None)
             .handshake(TokioIo::new(stream));

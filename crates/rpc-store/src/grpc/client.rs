@@ -11,7 +11,7 @@ use super::{
     pop::pop,
     wire::{Addition, Arrival, Empty, Entries, Entry, Key, Keys, Swap, nanos},
 };
-use crate::{DEFAULT_TIMEOUT, Secret, Store, StoreError, limits, url::host_and_port};
+use crate::{DEFAULT_TIMEOUT, Store, StoreError, Trust, limits, url::host_and_port};
 
 /// A client of a [`StoreServer`](crate::StoreServer).
 ///
@@ -30,13 +30,16 @@ impl GrpcStore {
     pub async fn connect(
         host: &str,
         port: u16,
-        secret: &Secret,
+        trust: impl Into<Trust>,
         timeout: Duration,
     ) -> Result<Self, StoreError> {
         let address = host_and_port(host, port);
-        let stream = dial(host, port, secret, timeout).await?;
+        let stream = dial(host, port, &trust.into(), timeout).await?;
         Ok(Self {
-            local_addr: stream.local_addr().map_err(|e| lost(&address, &e))?,
+            local_addr: stream
+                .get_ref()
+                .local_addr()
+                .map_err(|e| lost(&address, &e))?,
             channel: Channel::start(stream, &address).await?,
             timeout: Mutex::new(DEFAULT_TIMEOUT),
         })

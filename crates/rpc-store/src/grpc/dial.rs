@@ -2,25 +2,20 @@
 
 use std::{net::SocketAddr, time::Duration};
 
-use tokio::{
-    net::{TcpStream, lookup_host},
-    time,
-};
+use tokio::{net::lookup_host, time};
 
-use super::BANNER;
-use crate::{Challenge, CloseOnFork, HandshakeError, Secret, StoreError, net, url::host_and_port};
+use super::{BANNER, Stream};
+use crate::{Challenge, HandshakeError, Role, StoreError, Trust, net, url::host_and_port};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(2);
 const LONGEST_PAUSE: Duration = Duration::from_millis(100);
 /// After this, one silent address gives way to the name's next.
 const ATTEMPT_LIMIT: Duration = Duration::from_secs(10);
 
-type Stream = CloseOnFork<TcpStream>;
-
 struct Dialler<'a> {
     host: &'a str,
     port: u16,
-    secret: &'a Secret,
+    trust: &'a Trust,
     /// What to blame if time runs out now.
     cause: String,
 }
@@ -29,13 +24,13 @@ struct Dialler<'a> {
 pub(super) async fn dial(
     host: &str,
     port: u16,
-    secret: &Secret,
+    trust: &Trust,
     timeout: Duration,
 ) -> Result<Stream, StoreError> {
     let mut dialler = Dialler {
         host,
         port,
-        secret,
+        trust,
         cause: "nothing answered".into(),
     };
     let dialled = time::timeout(timeout, dialler.keep_trying()).await;
@@ -79,7 +74,7 @@ impl Dialler<'_> {
     }
 
     async fn try_one(&mut self, address: SocketAddr) -> Result<Option<Stream>, StoreError> {
-        let mut stream = match net::connect(address).await {
+        let stream = match net::connect(address).await {
             Ok(stream) => stream,
             Err(error) => {
                 self.cause = error.to_string();
@@ -89,14 +84,19 @@ impl Dialler<'_> {
         self.cause = "something there takes connections, but does not answer as a store".into();
         let address = host_and_port(self.host, self.port);
         let proving = async {
-            let challenge = Challenge::exchange(&mut stream, BANNER).await?;
-            challenge.as_client(&mut stream, self.secret, &[]).await
+            let encryption = self.trust.encryption.on(&stream);
+            let challenge = Challenge::exchange(stream, Role::Client, BANNER, encryption).await?;
+            challenge.prove(&self.trust.secret, &[]).await
         };
         match proving.await {
-            Ok(()) => Ok(Some(stream)),
+            Ok(stream) => Ok(Some(stream)),
             // A store that is closing or crowded hangs up too, as does a proxy in front of none.
             Err(HandshakeError::HungUp(_)) => Ok(None),
             Err(HandshakeError::WrongSecret) => Err(StoreError::WrongSecret { address }),
+            Err(mismatch @ HandshakeError::Mismatch { .. }) => {
+                let cause = mismatch.to_string();
+                Err(StoreError::Encryption { address, cause })
+            }
             Err(stranger @ HandshakeError::Stranger(_)) => {
                 let cause = stranger.to_string();
                 Err(StoreError::NotAStore { address, cause })

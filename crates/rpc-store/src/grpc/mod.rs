@@ -10,5 +10,7 @@ mod wire;
 
 pub use self::{client::GrpcStore, server::StoreServer};
 
+type Stream = crate::cipher::Secured<crate::CloseOnFork<tokio::net::TcpStream>>;
+
 /// Opens the [`Challenge`](crate::Challenge) that comes before HTTP/2 on every connection.
-const BANNER: &[u8] = b"tensor-rpc store 1\r\n\r\n";
+const BANNER: &[u8] = b"tensor-rpc store 2\r\n\r\n";

@@ -25,12 +25,12 @@ use tokio_util::{
 };
 
 use super::{
-    BANNER,
+    BANNER, Stream,
     service::Service,
     wire::{MAX_MESSAGE_BYTES, store_server},
 };
 use crate::{
-    Challenge, CloseOnFork, HandshakeError, MemoryStore, Secret, StoreError, StoreUrl, net,
+    Challenge, CloseOnFork, HandshakeError, MemoryStore, Role, StoreError, StoreUrl, Trust, net,
 };
 
 const CLOSE_LIMIT: Duration = Duration::from_secs(5);
@@ -46,14 +46,14 @@ struct Shared {
     /// Here and not in the acceptor's task, so that the port closes without waiting for that.
     listener: Mutex<Option<CloseOnFork<TcpListener>>>,
     store: MemoryStore,
-    secret: Secret,
+    trust: Trust,
     clients: TaskTracker,
     dropped: CancellationToken,
 }
 
 impl StoreServer {
     /// Serves an empty store on exactly `addr`. Port 0 picks a free port.
-    pub async fn bind(addr: SocketAddr, secret: &Secret) -> Result<Self, StoreError> {
+    pub async fn bind(addr: SocketAddr, trust: impl Into<Trust>) -> Result<Self, StoreError> {
         let failed = |cause: io::Error| match cause.kind() {
             io::ErrorKind::AddrInUse => StoreError::PortInUse { address: addr },
             _ => StoreError::CannotListen {
@@ -69,7 +69,7 @@ impl StoreServer {
         let shared = Arc::new(Shared {
             listener: Mutex::new(Some(listener)),
             store: MemoryStore::new(),
-            secret: secret.clone(),
+            trust: trust.into(),
             clients: TaskTracker::new(),
             dropped: CancellationToken::new(),
         });
@@ -146,20 +146,18 @@ impl Shared {
         net::admit_all(accept, |stream| self.clone().admit(stream)).await
     }
 
-    async fn admit(
-        self: Arc<Self>,
-        mut stream: CloseOnFork<TcpStream>,
-    ) -> Result<(), HandshakeError> {
-        let challenge = Challenge::exchange(&mut stream, BANNER).await?;
-        challenge.as_server(&mut stream, &self.secret, &[]).await?;
-        let serving = serve(self.store.clone(), stream.peer_addr()?, stream);
+    async fn admit(self: Arc<Self>, stream: CloseOnFork<TcpStream>) -> Result<(), HandshakeError> {
+        let (peer, encryption) = (stream.peer_addr()?, self.trust.encryption.on(&stream));
+        let challenge = Challenge::exchange(stream, Role::Server, BANNER, encryption).await?;
+        let stream = challenge.prove(&self.trust.secret, &[]).await?;
+        let serving = serve(self.store.clone(), peer, stream);
         self.clients
             .spawn(self.dropped.clone().run_until_cancelled_owned(serving));
         Ok(())
     }
 }
 
-async fn serve(store: MemoryStore, peer: SocketAddr, stream: CloseOnFork<TcpStream>) {
+async fn serve(store: MemoryStore, peer: SocketAddr, stream: Stream) {
     let service =
         store_server::StoreServer::new(Service(store)).max_decoding_message_size(MAX_MESSAGE_BYTES);
     // A member may block in any number of waits and cancel them all, so the limits that guard a

@@ -26,10 +26,18 @@ pub struct CloseOnFork<S: AsFd>(Option<S>);
 impl<S: AsFd> CloseOnFork<S> {
     /// Makes a descriptor and registers it, with no `fork` in between.
     pub fn open(make: impl FnOnce() -> io::Result<S>) -> io::Result<Self> {
+        Self::open_all(|| Ok([make()?])).map(|[one]| one)
+    }
+
+    /// As [`Self::open`], for descriptors that are made together.
+    pub fn open_all<const N: usize>(
+        make: impl FnOnce() -> io::Result<[S; N]>,
+    ) -> io::Result<[Self; N]> {
         let mut listed = fork::listed();
-        let inner = make()?;
-        listed.insert(inner.as_fd().as_raw_fd());
-        Ok(Self(Some(inner)))
+        Ok(make()?.map(|inner| {
+            listed.insert(inner.as_fd().as_raw_fd());
+            Self(Some(inner))
+        }))
     }
 
     /// As [`Self::open`], for a listener's poll that yields a connection and its origin.

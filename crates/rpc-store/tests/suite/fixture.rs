@@ -4,7 +4,9 @@ use std::{net::SocketAddr, process::Command, time::Duration};
 
 use futures::future::join_all;
 use proptest::test_runner::{Config, RngSeed};
-use rpc_store::{Claim, GrpcStore, Roster, RosterError, Secret, Store, StoreServer, nonce};
+use rpc_store::{
+    Claim, Encryption, GrpcStore, Roster, RosterError, Secret, Store, StoreServer, Trust, nonce,
+};
 use socket2::{Domain, Socket, Type};
 
 /// Longer than any test should take.
@@ -15,6 +17,11 @@ pub(crate) type Joined = Result<Roster, RosterError>;
 
 pub(crate) fn secret() -> Secret {
     Secret::new("the tests' secret").unwrap()
+}
+
+pub(crate) fn trust(encryption: Encryption) -> Trust {
+    let secret = secret();
+    Trust { secret, encryption }
 }
 
 pub(crate) fn any_port() -> SocketAddr {

@@ -2,6 +2,7 @@
 
 mod basic_store;
 mod behaviour;
+mod encryption;
 mod fixture;
 mod fork;
 mod model;

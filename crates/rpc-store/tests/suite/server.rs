@@ -3,18 +3,19 @@
 use std::{io::ErrorKind, time::Duration};
 
 use futures::future::join_all;
-use rpc_store::{GrpcStore, Secret, Store, StoreError, StoreServer};
+use rpc_store::{Encryption, GrpcStore, Secret, Store, StoreError, StoreServer};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     net::{TcpListener, TcpStream},
 };
 
 use crate::fixture::{
-    LONG, SHORT, any_port, assert_mentions, connect, promptly, reserve_port, secret, serve, until,
+    LONG, SHORT, any_port, assert_mentions, connect, promptly, reserve_port, secret, serve, trust,
+    until,
 };
 
-const BANNER: &[u8] = b"tensor-rpc store 1\r\n\r\n";
-const GREETING_BYTES: usize = BANNER.len() + 16;
+const BANNER: &[u8] = b"tensor-rpc store 2\r\n\r\n";
+const GREETING_BYTES: usize = BANNER.len() + 49;
 
 async fn raw(server: &StoreServer) -> TcpStream {
     TcpStream::connect(server.local_addr()).await.unwrap()
@@ -32,13 +33,13 @@ async fn drain(stream: &mut TcpStream) -> Vec<u8> {
 /// What a client makes of a port that sends `script` and then listens.
 async fn meet(script: &[u8], timeout: Duration) -> (StoreError, String) {
     let listener = TcpListener::bind(any_port()).await.unwrap();
-    let (address, secret) = (listener.local_addr().unwrap(), secret());
+    let address = listener.local_addr().unwrap();
     let acting = async {
         let (mut stream, _) = listener.accept().await.unwrap();
         stream.write_all(script).await.unwrap();
         drain(&mut stream).await;
     };
-    let dialling = GrpcStore::connect("127.0.0.1", address.port(), &secret, timeout);
+    let dialling = GrpcStore::connect("127.0.0.1", address.port(), trust(Encryption::Off), timeout);
     let (dialled, ()) = promptly(async { tokio::join!(dialling, acting) }).await;
     (dialled.unwrap_err(), address.to_string())
 }
@@ -71,14 +72,15 @@ async fn junk_costs_only_its_own_connection() {
 
 #[tokio::test]
 async fn a_proof_holds_for_one_connection_and_one_role() {
-    let (server, ours) = (serve().await, [1; 16]);
+    let server = StoreServer::bind(any_port(), trust(Encryption::Off)).await;
+    let (server, ours) = (server.unwrap(), [Encryption::Off as u8; 49]);
     let greet = async || {
         let (mut stream, mut theirs) = (raw(&server).await, [0; GREETING_BYTES]);
         stream.write_all(&[BANNER, &ours].concat()).await.unwrap();
         stream.read_exact(&mut theirs).await.unwrap();
         (stream, theirs[BANNER.len()..].to_vec())
     };
-    let prove = |role, theirs: &[u8]| secret().prove(role, &[BANNER, &ours, theirs]);
+    let prove = |role, theirs: &[u8]| secret().prove(role, &[&[BANNER, &ours, theirs].concat()]);
 
     let (mut first, theirs) = greet().await;
     let (proof, mut answer) = (prove("client", &theirs), [0; 32]);
@@ -98,7 +100,7 @@ async fn a_proof_holds_for_one_connection_and_one_role() {
 
 #[tokio::test]
 async fn a_server_that_cannot_prove_the_secret_is_not_trusted() {
-    let (error, _) = meet(&[BANNER, &[9; 16 + 32]].concat(), LONG).await;
+    let (error, _) = meet(&[BANNER, &[Encryption::Off as u8; 49 + 32]].concat(), LONG).await;
     assert!(matches!(error, StoreError::WrongSecret { .. }));
 }
 

@@ -17,6 +17,8 @@ use crate::wire::Malformed;
 pub(super) struct Incoming {
     /// `None` once the link is closed.
     transfers: Mutex<Option<FxHashMap<u64, Transfer>>>,
+    /// Those that a failed lane cut short. They go with the link: any sooner, it would look like a lack of memory.
+    cut_short: Mutex<Vec<Transfer>>,
     /// The number of the latest announced transfer.
     announced: watch::Sender<u64>,
 }
@@ -30,6 +32,7 @@ impl Default for Incoming {
     fn default() -> Self {
         Self {
             transfers: Mutex::new(Some(FxHashMap::default())),
+            cut_short: Mutex::default(),
             announced: watch::Sender::new(0),
         }
     }
@@ -60,6 +63,7 @@ impl Incoming {
 
     pub(super) fn close(&self) {
         self.transfers.lock().take();
+        self.cut_short.lock().clear();
     }
 
     fn remove(&self, number: u64) -> Option<Transfer> {
@@ -101,7 +105,7 @@ impl Incoming {
             };
             if let Err(error) = lane.read_exact(piece.bytes()).await {
                 // First, or another lane's last piece would pass the transfer off as whole.
-                self.abandon(number);
+                self.cut_short.lock().extend(self.remove(number));
                 return Err(error);
             }
             // After a withdrawal this may be the last piece of unfinished buffers. The transfer has

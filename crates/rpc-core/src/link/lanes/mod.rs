@@ -13,22 +13,18 @@ use std::time::Duration;
 
 use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
-use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::runtime::Handle;
 use tokio::task::JoinSet;
 
 use self::incoming::Incoming;
 use self::outgoing::Outgoing;
-use super::Attachments;
 use super::record::Record;
 use super::socket::Socket;
+use super::{Attachments, ByteStream};
 use crate::wire::{Attachment, Malformed};
 
-pub(crate) trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
-impl<S: AsyncRead + AsyncWrite + Send + Unpin> Stream for S {}
-
 /// An authenticated connection that belongs to an open link.
-pub(crate) type Lane = Box<dyn Stream>;
+pub(crate) type Lane = Box<dyn ByteStream>;
 
 /// When a peer closes or dies, a lane may show it first. The link's last frames get this long to come in.
 const GRACE: Duration = Duration::from_millis(100);

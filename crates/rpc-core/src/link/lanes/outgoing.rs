@@ -110,6 +110,7 @@ impl Outgoing {
             let head: &[u8] = bytemuck::bytes_of(&head);
             lane.write_all_buf(&mut head.chain(&attachment.bytes()[range]))
                 .await?;
+            lane.flush().await?;
             // Lets the lane read too: one task drives both directions.
             tokio::task::yield_now().await;
         }

@@ -14,7 +14,7 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
-use rpc_store::CloseOnFork;
+use rpc_store::{CloseOnFork, Encryption};
 use tokio::net::UnixStream;
 
 use self::reader::ShmReader;
@@ -23,6 +23,9 @@ use super::Ends;
 use super::lanes::Setup;
 use super::socket::Socket;
 use crate::memory::{Segment, Side};
+
+/// Its sockets cannot leave the host, and its frames do not even pass through them.
+pub(super) const ENCRYPTION: Encryption = Encryption::Off;
 
 /// Makes a segment with `half` bytes for each side's blocks.
 pub(super) fn create_segment(half: usize) -> io::Result<Arc<Segment>> {

@@ -5,6 +5,7 @@ use std::os::fd::AsFd;
 use std::sync::Arc;
 
 use super::MAX_FOLLOWING;
+use super::cipher::Inlet;
 use super::writer::TcpLink;
 use crate::device::Storage;
 use crate::link::record::{Kind, MAX_RECORD, Record};
@@ -18,6 +19,7 @@ const READ: usize = 32 << 10;
 
 pub(super) struct TcpReader {
     link: Arc<TcpLink>,
+    inlet: Inlet,
     /// Its first `filled` bytes have been read and not yet used.
     buffer: Box<[u8]>,
     filled: usize,
@@ -64,10 +66,11 @@ impl Following {
 }
 
 impl TcpReader {
-    pub(super) fn new(link: Arc<TcpLink>) -> Self {
+    pub(super) fn new(link: Arc<TcpLink>, inlet: Inlet) -> Self {
         let buffer = vec![0; 4 + MAX_RECORD + READ].into();
         Self {
             link,
+            inlet,
             buffer,
             filled: 0,
             following: None,
@@ -134,22 +137,23 @@ impl TcpReader {
 impl Reader for TcpReader {
     fn receive(&mut self, sink: &mut Sink<'_>) -> Result<bool, LinkError> {
         self.link.catch_up();
-        // While an attachment is incomplete the buffer is empty, so the order is right.
-        let place = self.following.as_mut().map_or(&mut [][..], Following::room);
-        let room = place.len();
-        let len = self
-            .link
-            .socket
-            .receive(place, &mut self.buffer[self.filled..][..READ])?;
-        if len == 0 {
-            return Ok(false);
+        loop {
+            // While an attachment is incomplete the buffer is empty, so the order is right.
+            let place = self.following.as_mut().map_or(&mut [][..], Following::room);
+            let (room, buffer) = (place.len(), &mut self.buffer[self.filled..][..READ]);
+            let Some(len) = self.inlet.receive(&self.link.socket, place, buffer)? else {
+                return Ok(false);
+            };
+            if let Some(following) = &mut self.following {
+                following.filled += len.min(room);
+            }
+            self.filled += len.saturating_sub(room);
+            self.deliver(sink)?;
+            // Nothing would ring the bell for what the inlet holds.
+            if !self.inlet.holds_more() {
+                return Ok(true);
+            }
         }
-        if let Some(following) = &mut self.following {
-            following.filled += len.min(room);
-        }
-        self.filled += len.saturating_sub(room);
-        self.deliver(sink)?;
-        Ok(true)
     }
 
     fn set_asleep(&mut self, bell: &Bell, asleep: bool) -> io::Result<()> {

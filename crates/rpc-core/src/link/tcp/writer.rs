@@ -10,6 +10,7 @@ use parking_lot::Mutex;
 use smallvec::SmallVec;
 
 use super::MAX_FOLLOWING;
+use super::cipher::Outlet;
 use crate::id::Transport;
 use crate::link::lanes::{Lanes, Setup};
 use crate::link::record::{Kind, Record, span};
@@ -28,21 +29,24 @@ const CHUNK: usize = 64 << 10;
 const MAX_PARTS: usize = 64;
 
 pub(super) struct TcpLink {
+    transport: Transport,
     pub(super) socket: Arc<Socket>,
     pub(super) lanes: Lanes,
     queue: Mutex<Queue>,
-    /// `queue.unsent`, readable without the lock.
+    /// `queue.waiting()`, readable without the lock.
     unsent: AtomicUsize,
     this: Weak<Self>,
 }
 
-/// What is yet to be written: `chunks`, and then `tail`.
+/// What is yet to be written: what `outlet` holds, `chunks`, and then `tail`.
 #[derive(Default)]
 struct Queue {
+    outlet: Outlet,
     chunks: VecDeque<Chunk>,
     tail: Vec<u8>,
     /// How much of the first of these has been written.
     written: usize,
+    /// The bytes in them that have not.
     unsent: usize,
     last_transfer: u64,
     /// Whether a task is waiting for the socket to have room.
@@ -70,6 +74,11 @@ impl Chunk {
 }
 
 impl Queue {
+    #[inline]
+    fn waiting(&self) -> usize {
+        self.unsent + self.outlet.held()
+    }
+
     #[inline]
     fn push_record(&mut self, record: Record<'_>) {
         if self.tail.len() >= CHUNK {
@@ -99,11 +108,11 @@ impl Queue {
 
     /// Writes until all is written or the socket is full.
     fn write(&mut self, socket: &Socket) -> io::Result<()> {
-        while self.unsent > 0 {
+        while self.outlet.flush(socket)? && self.unsent > 0 {
             let all = self.chunks.iter().map(Chunk::bytes).chain([&self.tail[..]]);
             let mut parts: SmallVec<[_; 4]> = all.take(MAX_PARTS).map(IoSlice::new).collect();
             parts[0].advance(self.written);
-            let sent = socket.send(&parts)?;
+            let sent = self.outlet.send(socket, &parts)?;
             drop(parts);
             if sent == 0 {
                 break;
@@ -124,16 +133,26 @@ impl Queue {
     }
 
     fn discard(&mut self) {
+        self.outlet.discard();
         (self.chunks, self.tail, self.written, self.unsent) = Default::default();
     }
 }
 
 impl TcpLink {
-    pub(super) fn new(socket: Arc<Socket>, setup: Setup) -> Arc<Self> {
+    pub(super) fn new(
+        transport: Transport,
+        socket: Arc<Socket>,
+        outlet: Outlet,
+        setup: Setup,
+    ) -> Arc<Self> {
         Arc::new_cyclic(|this| Self {
+            transport,
             lanes: Lanes::new(setup, socket.clone()),
             socket,
-            queue: Mutex::default(),
+            queue: Mutex::new(Queue {
+                outlet,
+                ..Queue::default()
+            }),
             unsent: AtomicUsize::new(0),
             this: this.clone(),
         })
@@ -153,8 +172,8 @@ impl TcpLink {
             self.socket.shut_down();
             queue.discard();
         }
-        self.unsent.store(queue.unsent, Relaxed);
-        if queue.unsent > 0 && !std::mem::replace(&mut queue.draining, true) {
+        self.unsent.store(queue.waiting(), Relaxed);
+        if queue.waiting() > 0 && !std::mem::replace(&mut queue.draining, true) {
             let this = self.this.upgrade().expect("a borrowed link is alive");
             self.lanes.runtime.spawn(async move {
                 if this.drain().await.is_err() {
@@ -170,7 +189,7 @@ impl TcpLink {
             socket.writable().await?.clear_ready();
             let mut queue = self.queue.lock();
             self.write(&mut queue);
-            if queue.unsent == 0 {
+            if queue.waiting() == 0 {
                 // Under the lock, since the next such task registers the same socket.
                 drop(socket);
                 queue.draining = false;
@@ -182,15 +201,19 @@ impl TcpLink {
 
 impl Link for TcpLink {
     fn transport(&self) -> Transport {
-        Transport::Tcp
+        self.transport
+    }
+
+    fn is_encrypted(&self) -> bool {
+        self.queue.lock().outlet.0.is_some()
     }
 
     fn send(&self, mut frame: Frame, pace: Pace) -> Result<Option<Ticket>, OutOfMemory> {
         if frame.attachments.is_empty() {
             let mut queue = self.queue.lock();
             queue.push_record(Record::new(Kind::Frame, 0, &[], &frame.bytes));
-            match pace == Pace::Batched && queue.unsent < BATCH || queue.draining {
-                true => self.unsent.store(queue.unsent, Relaxed),
+            match pace == Pace::Batched && queue.waiting() < BATCH || queue.draining {
+                true => self.unsent.store(queue.waiting(), Relaxed),
                 false => self.write(&mut queue),
             }
             return Ok(None);
@@ -210,7 +233,7 @@ impl Link for TcpLink {
         let mut queue = self.queue.lock();
         queue.last_transfer += 1;
         let transfer = queue.last_transfer;
-        if frame.attached() > most || queue.unsent > CROWDED_FOLLOWING {
+        if frame.attached() > most || queue.waiting() > CROWDED_FOLLOWING {
             queue.push_record(Record::new(Kind::Laned, transfer, &spans, &frame.bytes));
             self.write(&mut queue);
             self.lanes
@@ -227,7 +250,7 @@ impl Link for TcpLink {
             counts: [1],
         });
         self.write(&mut queue);
-        Ok((queue.unsent > 0).then_some(Ticket(transfer)))
+        Ok((queue.waiting() > 0).then_some(Ticket(transfer)))
     }
 
     fn close(&self) {
