@@ -7,6 +7,8 @@ use serde::{Deserialize, Serialize};
 pub(crate) enum Link {
     Shm,
     Tcp,
+    /// TCP as it runs between hosts.
+    Encrypted,
 }
 
 impl Link {
@@ -14,7 +16,7 @@ impl Link {
     pub(crate) fn name(self) -> &'static str {
         match self {
             Link::Shm => "shm",
-            Link::Tcp => "tcp",
+            Link::Tcp | Link::Encrypted => "tcp",
         }
     }
 }
@@ -67,7 +69,7 @@ pub(crate) struct Entrant {
 }
 
 #[rustfmt::skip]
-pub(crate) static LINEUP: [Entrant; 16] = {
+pub(crate) static LINEUP: [Entrant; 17] = {
     use {Driver::*, Form::*, Link::*, Stack::*};
     const fn entrant(name: &'static str, row: &'static str, stack: Stack, driver: Driver) -> Entrant {
         Entrant { name, row, stack, driver }
@@ -87,6 +89,7 @@ pub(crate) static LINEUP: [Entrant; 16] = {
         entrant("tcp-blocking", "tcp, blocking, plain fn",    TensorRpc(Tcp, Blocking),     Thread),
         entrant("tcp-copy",     "tcp, another tensor back",   TensorRpc(Tcp, OtherTensor),  Task),
         entrant("tcp-shared",   "tcp, from `shared_zeros`",   TensorRpc(Tcp, SharedTensor), Task),
+        entrant("tcp-encrypted", "tcp, encrypted",            TensorRpc(Encrypted, Async),  Task),
         entrant("bare-memcpy",  "one memcpy",                 Memcpy,                       Thread),
         entrant("bare-socket",  "raw TCP socket, sleeping",   Socket,                       Thread),
     ]
@@ -100,6 +103,7 @@ impl Entrant {
     /// The link whose targets this entrant must meet, if it has targets.
     pub(crate) fn judged_link(&self) -> Option<Link> {
         match self.stack {
+            Stack::TensorRpc(Link::Encrypted, _) => None,
             Stack::TensorRpc(link, Form::Async) => Some(link),
             _ => None,
         }

@@ -20,6 +20,9 @@ pub(crate) const STREAM: f64 = 1.0;
 /// The bytes that a live reference may cost its owner.
 pub(crate) const REFERENCE_BYTES: f64 = 256.0;
 
+/// The share of their speed that bulk transfers keep when they are encrypted.
+const ENCRYPTED_SHARE: f64 = 0.5;
+
 /// The memory that a worker may use while `held` bytes are in flight or kept.
 pub(crate) fn busy_resident(held: u64) -> u64 {
     2 * held + (64 << 20)
@@ -45,6 +48,11 @@ impl Traffic {
             Traffic::AfterIdleness | Traffic::Crowded => (1.0, 1.0),
         };
         Some(if link == Link::Shm { shm } else { tcp })
+    }
+
+    /// The share of plain TCP's speed that encrypted TCP must keep, if there is a target.
+    pub(crate) fn encrypted_share(self) -> Option<f64> {
+        matches!(self, Traffic::Echo { size } if size >= 1 << 20).then_some(ENCRYPTED_SHARE)
     }
 
     /// Whether the target is stated against `stack`.

@@ -27,8 +27,8 @@ fn every_contender_echoes_small_and_large_payloads() {
     for row in ["| tarpc", "| tonic", "| one memcpy", "| raw TCP"] {
         assert_eq!(report.matches(row).count(), 2, "{row} in\n{report}");
     }
-    for link in ["\n| shm, ", "\n| tcp, "] {
-        assert_eq!(report.matches(link).count(), 10, "{link} in\n{report}");
+    for (link, rows) in [("\n| shm, ", 10), ("\n| tcp, ", 12)] {
+        assert_eq!(report.matches(link).count(), rows, "{link} in\n{report}");
     }
     assert!(report.contains(", 0 not judged"), "{report}");
 }

@@ -1,6 +1,7 @@
 //! Ranks the runners of a race, and holds tensor-rpc's against their targets.
 
 use super::race::Runner;
+use crate::lineup::{Form, Link, Stack};
 use crate::scoreboard::{Score, Scoreboard};
 use crate::stats::Figures;
 use crate::table::{Table, number, whole};
@@ -43,6 +44,20 @@ pub(super) fn judge(
             scoreboard.record(verdict);
             judgement = format!("{target}x: {}", verdict.word());
             summary += &format!(" ({judgement})");
+        }
+        if let Stack::TensorRpc(Link::Encrypted, _) = runner.entrant.stack
+            && let Some((_, plain)) = fastest(&|r| {
+                r.entrant.stack == Stack::TensorRpc(Link::Tcp, Form::Async)
+                    && r.entrant.driver == runner.entrant.driver
+            })
+        {
+            let share = speed(traffic, figures) / speed(traffic, plain);
+            judgement = format!("{} of plain", number(share));
+            if let Some(target) = traffic.encrypted_share() {
+                let verdict = Verdict::of(share >= target);
+                scoreboard.record(verdict);
+                judgement += &format!("; {target}: {}", verdict.word());
+            }
         }
         let row = runner.entrant.row;
         scores.extend(link.map(|_| Score { row, summary }));
@@ -145,6 +160,13 @@ mod tests {
         let (table, _) = judged(Traffic::Crowded, &entrants);
         assert!(line(&table, "shm").contains("1x: **missed**"));
         assert!(line(&table, "tcp").contains("1x: met"));
+    }
+
+    #[test]
+    fn encrypted_bulk_transfers_are_held_against_plain_ones() {
+        let entrants = [("tcp-task", 100.0, 0.0), ("tcp-encrypted", 250.0, 0.0)];
+        let (table, _) = judged(Traffic::Echo { size: 16 << 20 }, &entrants);
+        assert!(line(&table, "encrypted").contains("of plain; 0.5: **missed**"));
     }
 
     #[test]

@@ -6,11 +6,11 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use parking_lot::Mutex;
 use rpc_core::store::{Secret, StoreServer, StoreUrl};
-use rpc_core::{Agent, CallError, DType, Tensor, function};
+use rpc_core::{Agent, CallError, DType, Encryption, Tensor, function};
 use tokio::runtime::Builder;
 
 use super::{Contender, loopback};
-use crate::lineup::{Driver, Stack};
+use crate::lineup::{Driver, Link, Stack};
 use crate::payload::{self, Buffer};
 use crate::protocol::Seat;
 use crate::worker::Parent;
@@ -103,6 +103,10 @@ impl<F: Calling> Contender for TensorRpc<F> {
         let builder = Agent::builder(&format!("worker{}", seat.rank))
             .rank(seat.rank)
             .world_size(seat.workers)
+            .encryption(match seat.stack {
+                Stack::TensorRpc(Link::Encrypted, _) => Encryption::Always,
+                _ => Encryption::Auto,
+            })
             .join_timeout(Duration::from_secs(30))
             .store_url(StoreUrl::Grpc {
                 host: store_address.ip().to_string(),
@@ -139,9 +143,10 @@ impl<F: Calling> Contender for TensorRpc<F> {
 
     fn check_path(&self) -> Result<()> {
         for &callee in &self.callees {
-            let used = self.agent.link(callee).map(|l| l.transport.to_string());
+            let used = self.agent.link(callee);
+            let used = used.map(|link| (link.transport.to_string(), link.encrypted));
             ensure!(
-                matches!(self.stack, Stack::TensorRpc(link, _) if used.as_deref() == Some(link.name())),
+                matches!(self.stack, Stack::TensorRpc(link, _) if used == Some((link.name().to_owned(), link == Link::Encrypted))),
                 "{:?} reached worker {callee} over {used:?}",
                 self.stack
             );
