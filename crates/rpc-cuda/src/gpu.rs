@@ -17,7 +17,7 @@ pub(crate) struct Gpu {
     pub(crate) streams: Pool,
     pub(crate) memory: Heap,
     pub(crate) pinned: Heap,
-    pub(crate) gather_kernel: OnceLock<Result<Kernel>>,
+    pub(crate) gather_kernel: OnceLock<Kernel>,
     /// Set once an agent or a copy has asked for the device to be readied.
     pub(crate) readied: OnceLock<()>,
     /// The bytes of arenas, of the tensors in them, and of segments that wait for a peer to let go.

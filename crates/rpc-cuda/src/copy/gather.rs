@@ -58,12 +58,15 @@ impl Plan {
     }
 }
 
-/// Its first use compiles the kernel, and may block.
+/// Its first use compiles the kernel, and may block. A failure is not remembered, since a device that is
+/// full for the moment causes one too.
 pub(crate) fn gather_kernel(gpu: &Gpu) -> Result<&Kernel> {
+    if let Some(kernel) = gpu.gather_kernel.get() {
+        return Ok(kernel);
+    }
     let ptx = CStr::from_bytes_with_nul(PTX.as_bytes()).expect("it ends in its only NUL");
-    let load = || gpu.context.load_kernel(ptx, c"gather");
-    let kernel = gpu.gather_kernel.get_or_init(load);
-    kernel.as_ref().map_err(Clone::clone)
+    let kernel = gpu.context.load_kernel(ptx, c"gather")?;
+    Ok(gpu.gather_kernel.get_or_init(|| kernel))
 }
 
 /// See [`Converter::gather`](rpc_core::device::Converter::gather).

@@ -3,7 +3,7 @@
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed, TestRunner};
 use rpc_core::{DType, Device, Storage, Tensor, Transport};
-use rpc_cuda_sim::probe;
+use rpc_cuda_sim::{Fault, Setup, probe, with_stand_in};
 use rpc_testkit::{Group, pattern, scenario};
 
 use crate::rig::*;
@@ -75,5 +75,18 @@ fn views_of_one_storage_travel_with_zeros_in_their_gaps() {
             }
             assert!(arrived[0] == arrived[1] && arrived[0].0.contains(&0));
         });
+    });
+}
+
+#[test]
+fn a_device_that_was_too_full_for_the_kernel_gets_it_later() {
+    let faults = vec![Fault::always("cuModuleLoadData", OUT_OF_MEMORY)];
+    with_stand_in(Setup { faults, ..gpus(1) }, || {
+        let [expected, view] = [pattern::tensor(100, 0), patterned(100, 0)];
+        let [expected, view] = [expected, view].map(|x| x.step(0, 3).unwrap());
+        let error = view.copy().unwrap_err().to_string();
+        assert!(error.contains("OUT_OF_MEMORY"), "{error}");
+        probe::clear_faults();
+        assert_eq!(bytes(&view.copy().unwrap()), bytes(&expected));
     });
 }

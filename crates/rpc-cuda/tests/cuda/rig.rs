@@ -9,6 +9,7 @@ use rpc_cuda_sim::{Gate, Gates, Setup, with_stand_in};
 use rpc_testkit::{Group, pattern};
 
 pub(crate) const GPU: Device = cuda(0);
+pub(crate) const OUT_OF_MEMORY: u32 = sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY as u32;
 
 pub(crate) fn on_one_gpu(body: impl FnOnce()) {
     with_stand_in(Setup::default(), body);
