@@ -15,7 +15,7 @@ pub(crate) use self::work::Work;
 use crate::Result;
 use crate::driver::Marks;
 use crate::gpu::Gpu;
-use crate::memory::{Block, Memory};
+use crate::memory::{Block, Heap, Memory};
 use crate::stream::current_work;
 
 /// Makes `extents` ready only once the current stream has come this far too.
@@ -30,6 +30,23 @@ pub(crate) fn capture(gpu: &Gpu, extents: &mut [Extent]) -> Result<()> {
         }
     }
     Ok(())
+}
+
+/// Gives `then` blocks of these sizes to copy `extents` to. It blocks only if any of those is foreign, since
+/// that copy belongs on this thread's current stream. The threads that read links bring none such.
+pub(crate) fn with_room(
+    heap: &'static Heap,
+    lens: &[usize],
+    extents: Vec<Extent>,
+    then: impl FnOnce(Result<Vec<Arc<Block>>>, Vec<Extent>) + Send + 'static,
+) {
+    match extents.iter().any(|extent| extent.storage.is_foreign()) {
+        true => then(
+            lens.iter().map(|&len| heap.allocate(len)).collect(),
+            extents,
+        ),
+        false => heap.allocate_then(lens, |blocks| then(blocks, extents)),
+    }
 }
 
 /// Copies each of `extents`, which are on `gpu`, to a block of its size.

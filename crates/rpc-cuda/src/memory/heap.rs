@@ -71,20 +71,30 @@ impl Heap {
 
     /// Blocks of these sizes, for threads that must not block.
     pub(crate) fn allocate_soon(&'static self, lens: &[usize]) -> Pending<Vec<Arc<Block>>> {
-        let mut blocks: Vec<_> = lens.iter().map_while(|&len| self.cached(len)).collect();
-        let missing = lens[blocks.len()..].to_vec();
-        if missing.is_empty() {
-            return Box::pin(async { Ok(blocks) });
-        }
         let (sender, outcome) = progress::promise();
-        SUPPLY.run(move || {
-            let add = |len| self.allocate(len).map(|block| blocks.push(block));
-            _ = sender.send(missing.into_iter().try_for_each(add).map(|()| blocks));
-        });
+        self.allocate_then(lens, |blocks| _ = sender.send(blocks));
         outcome
     }
 
-    fn cached(&'static self, len: usize) -> Option<Arc<Block>> {
+    /// Gives `then` blocks of these sizes: here if the cache has them, and else on a thread that may block.
+    pub(crate) fn allocate_then(
+        &'static self,
+        lens: &[usize],
+        then: impl FnOnce(Result<Vec<Arc<Block>>>) + Send + 'static,
+    ) {
+        let mut blocks: Vec<_> = lens.iter().map_while(|&len| self.cached(len)).collect();
+        let missing = lens[blocks.len()..].to_vec();
+        if missing.is_empty() {
+            return then(Ok(blocks));
+        }
+        SUPPLY.run(move || {
+            let add = |len| self.allocate(len).map(|block| blocks.push(block));
+            then(missing.into_iter().try_for_each(add).map(|()| blocks));
+        });
+    }
+
+    /// A block that no stream uses, if the cache has one.
+    pub(crate) fn cached(&'static self, len: usize) -> Option<Arc<Block>> {
         match len {
             0 => Some(Block::empty(self.context)),
             _ => self.cut(&mut self.space.lock(), len),

@@ -12,6 +12,7 @@ use super::job::Job;
 use super::misbehaved;
 use super::note::{decode_claim, encode_claim};
 use crate::gpu::Gpu;
+use crate::memory::Block;
 use crate::{Result, copy};
 
 /// Where storages wait for their claim. It is the receiver's, so they outlive the sender's end.
@@ -71,39 +72,45 @@ impl Placement for Handover {
 
 pub(super) fn push(job: Job, mailbox: &Arc<Mailbox>) {
     let (source, device) = (job.source, job.target);
-    let storages = match Gpu::get(device) {
-        Ok(target) if source.reaches(target) => share_or_copy(source, target, job.extents),
+    let target = match Gpu::get(device) {
+        Ok(target) if source.reaches(target) => target,
         Ok(_) => {
             return job.decline(format!(
                 "{} has no peer access to {device}",
                 source.device()
             ));
         }
-        Err(error) => Err(error),
+        Err(error) => return (job.done)(Err(error)),
     };
-    let handover = |storages| Push::Placed(Box::new(Handover(mailbox.clone(), storages)));
-    (job.done)(storages.map(handover));
+    let (Job { extents, done, .. }, mailbox) = (job, mailbox.clone());
+    let copied = extents.iter().filter(|it| !is_shared(it, device));
+    let lens: Vec<_> = copied.map(Extent::len).collect();
+    copy::with_room(&target.memory, &lens, extents, move |room, extents| {
+        let storages = room.and_then(|blocks| share_or_copy(source, device, blocks, extents));
+        done(storages.map(|storages| Push::Placed(Box::new(Handover(mailbox, storages)))));
+    });
 }
 
-fn share_or_copy(source: &Gpu, target: &'static Gpu, extents: Vec<Extent>) -> Result<Vec<Storage>> {
-    // A part of a storage would bring the rest along.
-    let is_shared = |extent: &Extent| {
-        let storage = &extent.storage;
-        storage.device() == target.device()
-            && !storage.is_foreign()
-            && extent.len() == storage.len()
-    };
-    let others: Vec<_> = extents
-        .iter()
-        .filter(|it| !is_shared(it))
-        .cloned()
-        .collect();
+/// A part of a storage is not, since it would bring the rest along.
+fn is_shared(extent: &Extent, target: Device) -> bool {
+    let storage = &extent.storage;
+    storage.device() == target && !storage.is_foreign() && extent.len() == storage.len()
+}
+
+/// `blocks` are for those of `extents` that are not shared.
+fn share_or_copy(
+    source: &Gpu,
+    target: Device,
+    blocks: Vec<Arc<Block>>,
+    extents: Vec<Extent>,
+) -> Result<Vec<Storage>> {
+    let others = extents.iter().filter(|it| !is_shared(it, target));
+    let others: Vec<_> = others.cloned().collect();
     let mut copies = Vec::new().into_iter();
     if !others.is_empty() {
-        let blocks = others.iter().map(|it| target.memory.allocate(it.len()));
-        copies = copy::duplicate(source, blocks.collect::<Result<_>>()?, &others)?.into_iter();
+        copies = copy::duplicate(source, blocks, &others)?.into_iter();
     }
-    let storage = |extent| match is_shared(&extent) {
+    let storage = |extent| match is_shared(&extent, target) {
         true => extent.storage,
         false => copies.next().expect("each other extent has a copy"),
     };

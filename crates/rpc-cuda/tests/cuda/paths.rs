@@ -214,3 +214,25 @@ fn a_tensor_that_many_passing_streams_receive_does_not_keep_them_all() {
         });
     });
 }
+
+#[test]
+fn within_a_process_a_call_does_not_wait_for_the_memory_of_its_copy() {
+    with_stand_in(gpus(2), || {
+        scenario(async {
+            let group = Group::on(Transport::Local).device_maps("cuda:0=server/cuda:1");
+            let group = group.worker(server()).linked().await;
+            round_trip(&group, zeros(1)).await;
+            let x = patterned(MIB, 0);
+            // An allocation keeps trying while a block is on its way back.
+            let (mut leaving, side) = (zeros(1), Stream::new(GPU).unwrap());
+            let gate = shut(&side);
+            fill(&mut leaving, 1, &side);
+            drop(leaving);
+            probe::inject(Fault::always("cuMemAlloc_v2", OUT_OF_MEMORY));
+            let reply = group.call("server", echo(vec![x]));
+            probe::clear_faults();
+            gate.open();
+            assert!(is_patterned(&reply.await.unwrap()[0], MIB, 0));
+        });
+    });
+}
