@@ -112,6 +112,46 @@ fn apply(
 mod tests {
     use super::*;
 
+    /// The real grid is so large that only a view of many mebibytes would do.
+    #[test]
+    #[cfg(target_os = "linux")]
+    fn a_grid_with_fewer_threads_than_units_moves_them_all() {
+        use rpc_core::{DType, Device, Tensor};
+
+        rpc_cuda_sim::with_stand_in(Default::default(), || {
+            let gpu = Gpu::get(crate::cuda(0)).unwrap();
+            let bytes: Vec<u8> = (0..=255).collect();
+            let x = Tensor::from_slice(&bytes, &[256]).unwrap();
+            let extents = [Extent::whole(
+                x.to_device(gpu.device()).unwrap().storage().clone(),
+            )];
+            let axis = |count, from, to| Axis { count, from, to };
+            let step = Step {
+                from: 0,
+                to: 0,
+                run: 3,
+                axes: vec![axis(5, 50, 21), axis(7, 5, 3)],
+            };
+            let mut expected = [0; 5 * 7 * 3];
+            step.apply(&bytes, &mut expected);
+
+            let from = &Memory::of(&extents[0].storage).unwrap().block;
+            let to = gpu.memory.allocate(expected.len()).unwrap();
+            let ready = Work::reading(gpu, &extents, |work| {
+                let [source, target] = [from, &to].map(|block| work.touch(block, 0..block.len));
+                let mut plan = Plan::new(&step, source, target);
+                // SAFETY: the step lies within the blocks just touched.
+                unsafe { work.queue.launch(gather_kernel(gpu)?, [2, 4], &mut plan) }
+            });
+            let storage = Memory::storage(to, ready.unwrap());
+            let y = Tensor::filling(storage, DType::U8, &[expected.len()]).unwrap();
+            assert_eq!(
+                y.to_device(Device::CPU).unwrap().as_bytes().unwrap(),
+                expected
+            );
+        });
+    }
+
     #[test]
     fn a_unit_is_as_wide_as_all_addresses_allow() {
         let width = |source, run, stride| {

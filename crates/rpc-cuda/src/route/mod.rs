@@ -81,6 +81,22 @@ enum Peer {
     OutOfReach(String),
 }
 
+impl Peer {
+    /// `ipc` is this worker's setting.
+    fn in_another_process(hello: Hello, ipc: bool) -> Self {
+        let turned_off = |whose| Self::OutOfReach(format!("{} is off for {whose}", IPC.variable));
+        if hello.boot_id != boot_id() {
+            Self::OutOfReach("the peer is on another host".to_owned())
+        } else if !ipc {
+            turned_off("this worker")
+        } else if !hello.ipc {
+            turned_off("the peer")
+        } else {
+            Self::SameHost(hello.gpus)
+        }
+    }
+}
+
 #[derive(Default)]
 struct Greeting {
     sent: bool,
@@ -125,15 +141,9 @@ impl CudaRoute {
 
     fn meet(&self, hello: Hello) -> Result<()> {
         let twin = ROUTES.lock().get(&hello.route).and_then(Weak::upgrade);
-        let turned_off = |whose| format!("{} is off for {whose}", IPC.variable);
         let peer = match twin {
             Some(twin) => Peer::SameProcess(twin.mailbox.clone()),
-            None if hello.boot_id != boot_id() => {
-                Peer::OutOfReach("the peer is on another host".to_owned())
-            }
-            None if !self.ipc => Peer::OutOfReach(turned_off("this worker")),
-            None if !hello.ipc => Peer::OutOfReach(turned_off("the peer")),
-            None => Peer::SameHost(hello.gpus),
+            None => Peer::in_another_process(hello, self.ipc),
         };
         let mut greeting = self.greeting.lock();
         // Before any push can see the peer, since no other note may precede the greeting.
@@ -206,5 +216,35 @@ impl Route for CudaRoute {
         self.mailbox.close();
         self.arenas.close();
         self.outlets.close();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn memory_is_shared_only_on_one_host_and_if_both_sides_allow_it() {
+        let obstacle = |boot_id: &str, ours, theirs| {
+            let hello = Hello {
+                route: Nonce::default(),
+                boot_id: boot_id.to_owned(),
+                ipc: theirs,
+                gpus: BTreeMap::new(),
+            };
+            match Peer::in_another_process(hello, ours) {
+                Peer::OutOfReach(reason) => Some(reason),
+                _ => None,
+            }
+        };
+        assert_eq!(obstacle(boot_id(), true, true), None);
+        for (boot_id, ours, theirs, reason) in [
+            ("another", true, true, "on another host"),
+            ("another", false, false, "on another host"),
+            (boot_id(), false, true, "off for this worker"),
+            (boot_id(), true, false, "off for the peer"),
+        ] {
+            assert!(obstacle(boot_id, ours, theirs).unwrap().ends_with(reason));
+        }
     }
 }
