@@ -63,7 +63,7 @@ impl Model {
 /// Places a model on `device` of the server. Its results must come back on `home`.
 async fn use_a_model(agent: &Agent, device: Device, home: Device) {
     let model: RRef<Model> = agent.remote(
-        &format!("{SERVER}/{device}"),
+        format!("{SERVER}/{device}"),
         new_model(filled(Device::CPU, 3)),
     );
     model.made().await.unwrap();
@@ -108,7 +108,7 @@ async fn a_placed_object_answers_on_the_cpu_without_a_map(rig: &Rig) {
 async fn placing_on_a_device_that_does_not_exist_fails_the_value(rig: &Rig) {
     let (group, beyond) = (rig.group().await, rig.cell.device(backend().device_count()));
     let model = group.remote(
-        &format!("{SERVER}/{beyond}"),
+        format!("{SERVER}/{beyond}"),
         new_model(filled(Device::CPU, 3)),
     );
     let error = fails!(model.made().await, CallErrorKind::NotMade { .. });
