@@ -1,5 +1,7 @@
 //! Every setting, declared once with its builder method, variable, parser and default.
 
+mod launcher;
+
 use std::ffi::OsString;
 use std::fmt::Display;
 use std::net::{IpAddr, SocketAddr};
@@ -18,8 +20,8 @@ const GIB: usize = 1 << 30;
 macro_rules! with_settings {
     ($user:ident) => {
         $user! {
-            /// This worker's id, below the group's size. With `env://`, rank 0 hosts the store. With
-            /// any other store it may be left out, and an id is assigned.
+            /// This worker's id, below the group's size. With `env://` and `tcp://`, rank 0 hosts the
+            /// store. Default: Open MPI's or Slurm's rank, or else an assigned id.
             rank(u32): Option<u32> = None, "RANK", whole::<u32>, any;
             /// How many workers the group has. Required.
             world_size(u32): Option<u32> = None, "WORLD_SIZE", whole::<u32>, any;
@@ -27,6 +29,8 @@ macro_rules! with_settings {
             master_addr(impl Into<String>): String = String::new(), "MASTER_ADDR", parse::<String>, any;
             /// The store's port on that host, for `env://`.
             master_port(u16): Option<u16> = None, "MASTER_PORT", whole::<u16>, any;
+            /// Whether a launcher such as torchrun hosts the store of `env://`, in rank 0's place.
+            launcher_hosts_store(bool): bool = false, "TORCHELASTIC_USE_AGENT_STORE", truth, any;
             /// Where the workers meet. Default: `env://`.
             store_url(rpc_store::StoreUrl): rpc_store::StoreUrl = rpc_store::StoreUrl::Env,
                 "TENSOR_RPC_STORE", parse::<rpc_store::StoreUrl>, any;
@@ -98,7 +102,7 @@ macro_rules! declare {
         }
 
         impl Overrides {
-            pub(crate) fn resolve(
+            fn or_variables(
                 self,
                 variable: impl Fn(&'static str) -> Option<OsString>,
             ) -> Result<Settings, JoinError> {
@@ -123,6 +127,17 @@ macro_rules! declare {
     };
 }
 with_settings!(declare);
+
+impl Overrides {
+    pub(crate) fn resolve(
+        self,
+        variable: impl Fn(&'static str) -> Option<OsString>,
+    ) -> Result<Settings, JoinError> {
+        let mut settings = self.clone().or_variables(&variable)?;
+        launcher::complete(&mut settings, &self, variable)?;
+        Ok(settings)
+    }
+}
 
 /// A variable that is blank counts as unset.
 fn read<T>(
@@ -149,6 +164,14 @@ fn whole<T: FromStr<Err = ParseIntError>>(text: &str) -> Result<T, String> {
             IntErrorKind::PosOverflow => "it is too large".to_owned(),
             _ => "expected a whole number, zero or above".to_owned(),
         })
+}
+
+fn truth(text: &str) -> Result<bool, String> {
+    match &*text.to_lowercase() {
+        "true" | "1" => Ok(true),
+        "false" | "0" => Ok(false),
+        _ => Err("expected true or false".to_owned()),
+    }
 }
 
 fn address(text: &str) -> Result<SocketAddr, String> {
@@ -192,7 +215,10 @@ fn some_transport(transports: &Transports) -> Result<(), &'static str> {
 mod tests {
     use super::*;
 
-    fn resolve(overrides: Overrides, variables: &[(&str, &str)]) -> Result<Settings, JoinError> {
+    pub(super) fn resolve(
+        overrides: Overrides,
+        variables: &[(&str, &str)],
+    ) -> Result<Settings, JoinError> {
         overrides.resolve(|name| Some(variables.iter().find(|pair| pair.0 == name)?.1.into()))
     }
 

@@ -78,12 +78,29 @@ pub enum StoreError {
     )]
     Disconnected { address: String, cause: String },
     /// `env://` lacks one of its variables.
-    #[error("env:// needs {variable}: set it to {meaning}, or name a store as grpc://HOST:PORT")]
+    #[error(
+        "env:// needs {variable}: set it to {meaning}, or name another store in TENSOR_RPC_STORE"
+    )]
     MissingVariable {
         variable: &'static str,
         meaning: &'static str,
     },
-    /// A failure in a store from another crate.
+    /// `MASTER_ADDR` is more, or less, than a host.
+    #[error(
+        "MASTER_ADDR cannot be {text:?}: give only a host name or an IP address, and the port as \
+         MASTER_PORT"
+    )]
+    BadMasterAddr { text: String },
+    /// The file of a `file://` store cannot be used, or is gone.
+    #[error(
+        "cannot use the store file {path:?}: {cause}. Give every worker a path of the group's own, \
+         in a folder that all can write to, and leave the file there while the group runs"
+    )]
+    File { path: String, cause: String },
+    /// This build lacks the `etcd` feature.
+    #[error("cannot open {url}: build with the cargo feature \"etcd\" of rpc-core or rpc-store")]
+    NoEtcd { url: String },
+    /// A failure in etcd, or in a store from another crate.
     #[error("the store failed: {0}")]
     Other(Box<dyn std::error::Error + Send + Sync>),
 }

@@ -1,7 +1,7 @@
 //! How a tensor-rpc group finds itself: key-value stores, the shared secret and the roster.
 //!
-//! - [`Store`] has the operations of PyTorch's c10d store. [`MemoryStore`], [`PrefixStore`] and
-//!   [`GrpcStore`] implement it, and [`StoreServer`] serves one.
+//! - [`Store`] has the operations of PyTorch's c10d store. [`MemoryStore`], [`PrefixStore`],
+//!   [`GrpcStore`] and [`StoreClient`] implement it, and [`StoreServer`] serves one.
 //! - [`Rendezvous`] opens the store that a [`StoreUrl`] names.
 //! - [`Secret`] is what members prove to each other, in a [`Challenge`], which also starts
 //!   [`Encryption`].
@@ -9,23 +9,32 @@
 
 mod challenge;
 pub mod cipher;
+mod client;
+mod dial;
 mod error;
+#[cfg(feature = "etcd")]
+mod etcd;
+mod file;
 mod grpc;
 pub mod limits;
 mod memory;
 pub mod net;
 mod prefix;
+mod reminder;
 mod rendezvous;
 mod roster;
 mod secret;
+mod server;
 mod store;
+mod tcp;
 mod trust;
 mod url;
 
 pub use self::{
     challenge::{Challenge, HandshakeError, Role},
+    client::StoreClient,
     error::StoreError,
-    grpc::{GrpcStore, StoreServer},
+    grpc::GrpcStore,
     memory::MemoryStore,
     net::CloseOnFork,
     prefix::PrefixStore,
@@ -35,6 +44,7 @@ pub use self::{
         RosterError, check_name,
     },
     secret::{Secret, SecretError, nonce},
+    server::{Protocol, StoreServer},
     store::{DEFAULT_TIMEOUT, Store},
     trust::{Encryption, Trust},
     url::{StoreUrl, UrlError, means_loopback},

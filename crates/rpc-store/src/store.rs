@@ -145,6 +145,15 @@ fn unsupported<T>(operation: &'static str) -> Result<T, StoreError> {
     Err(StoreError::Unsupported { operation })
 }
 
+/// How long a store may take to answer an operation with this timeout, before it counts as lost.
+pub(crate) fn answer_limit(timeout: Duration) -> Duration {
+    const GRACE: Duration = Duration::from_secs(5);
+    match timeout.is_zero() {
+        true => timeout,
+        false => timeout.saturating_add(GRACE),
+    }
+}
+
 /// Runs `work` for at most `timeout`, where zero means no limit.
 pub(crate) async fn within<T>(timeout: Duration, work: impl Future<Output = T>) -> Option<T> {
     match timeout.is_zero() {

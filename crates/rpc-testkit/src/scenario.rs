@@ -182,7 +182,15 @@ fn driver_command(test: &str, folder: &Path, log: &Path) -> io::Result<Command> 
     let mut command = test_command(test);
     for (name, _) in env::vars_os() {
         let text = name.to_string_lossy();
-        let ours = ["TENSOR_RPC_", "MASTER_", "RANK", "WORLD_SIZE"];
+        let ours = [
+            "TENSOR_RPC_",
+            "MASTER_",
+            "RANK",
+            "WORLD_SIZE",
+            "TORCHELASTIC_",
+            "OMPI_",
+            "SLURM_",
+        ];
         if ours.iter().any(|prefix| text.starts_with(prefix)) {
             command.env_remove(&name);
         }

@@ -203,6 +203,7 @@ impl Applicant {
             master_addr: Some(settings.master_addr.clone()),
             master_port: settings.master_port,
             rank: settings.rank,
+            launcher_hosts: settings.launcher_hosts_store,
             timeout: settings.join_timeout,
         };
         let trust = Trust {

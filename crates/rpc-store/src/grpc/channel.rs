@@ -16,10 +16,10 @@ use super::{
     Stream,
     wire::{self, store_client::StoreClient},
 };
-use crate::{StoreError, store::within};
-
-/// How long past an operation's timeout a store may take to answer before it counts as lost.
-const GRACE: Duration = Duration::from_secs(5);
+use crate::{
+    StoreError,
+    store::{answer_limit, within},
+};
 
 /// The connection closes when its last clone and request are gone.
 #[derive(Clone, Debug)]
@@ -50,10 +50,7 @@ impl Channel {
         timeout: Duration,
         request: impl Future<Output = Result<tonic::Response<T>, Status>>,
     ) -> Result<T, StoreError> {
-        let limit = match timeout.is_zero() {
-            true => timeout,
-            false => timeout.saturating_add(GRACE),
-        };
+        let limit = answer_limit(timeout);
         match within(limit, request).await {
             Some(Ok(response)) => Ok(response.into_inner()),
             Some(Err(status)) => {

@@ -8,7 +8,8 @@ mod server;
 mod service;
 mod wire;
 
-pub use self::{client::GrpcStore, server::StoreServer};
+pub use self::client::GrpcStore;
+pub(crate) use self::server::{admit, serve};
 
 type Stream = crate::cipher::Secured<crate::CloseOnFork<tokio::net::TcpStream>>;
 

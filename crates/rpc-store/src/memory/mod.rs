@@ -1,5 +1,6 @@
 //! The in-memory store, which is also the engine under the store server.
 
+mod op;
 mod table;
 
 use std::{collections::VecDeque, fmt, sync::Arc, time::Duration};
@@ -8,6 +9,10 @@ use async_trait::async_trait;
 use parking_lot::Mutex;
 
 use self::table::{Event, Table};
+pub(crate) use self::{
+    op::{Answer, Op},
+    table::number,
+};
 use crate::{
     DEFAULT_TIMEOUT, Store, StoreError, limits,
     store::{borrow_keys, within},
@@ -54,7 +59,6 @@ impl MemoryStore {
         ready: impl Fn(&Table, &str) -> bool,
         finish: impl FnOnce(&mut Table) -> Result<T, StoreError>,
     ) -> Result<T, StoreError> {
-        limits::check(keys, &[])?;
         let waiting = async {
             loop {
                 let (_watch, woken) = {
@@ -86,6 +90,7 @@ impl MemoryStore {
         keys: &[&str],
         timeout: Duration,
     ) -> Result<Vec<Vec<u8>>, StoreError> {
+        limits::check(keys, &[])?;
         let ready = |table: &Table, key: &str| table.values.contains_key(key);
         self.when(keys, Event::Change, timeout, ready, |table| {
             let values: Vec<&[u8]> = keys.iter().map(|&key| &*table.values[key]).collect();
@@ -101,12 +106,43 @@ impl MemoryStore {
         block: bool,
         timeout: Duration,
     ) -> Result<Vec<u8>, StoreError> {
+        limits::check(&[key], &[])?;
         let ready = |table: &Table, key: &str| !block || table.queue_len(key) > 0;
         self.when(&[key], Event::Item, timeout, ready, |table| {
             let item = table.pop(key);
             item.ok_or_else(|| StoreError::QueueEmpty { key: key.into() })
         })
         .await
+    }
+
+    /// The caller has held the operation's sizes to its own limits.
+    pub(crate) fn apply(&self, op: &Op<'_>) -> Result<Answer, StoreError> {
+        op.apply(&mut self.table.lock())
+    }
+
+    pub(crate) fn has_all(&self, keys: &[&str]) -> bool {
+        let table = self.table.lock();
+        keys.iter().all(|key| table.exists(key))
+    }
+
+    pub(crate) async fn until_all_exist(
+        &self,
+        keys: &[&str],
+        timeout: Duration,
+    ) -> Result<(), StoreError> {
+        self.when(keys, Event::Change, timeout, Table::exists, |_| Ok(()))
+            .await
+    }
+
+    pub(crate) async fn until_count(
+        &self,
+        key: &str,
+        count: i64,
+        timeout: Duration,
+    ) -> Result<(), StoreError> {
+        let reached = |table: &Table, key: &str| table.number(key) >= Some(count);
+        self.when(&[key], Event::Change, timeout, reached, |_| Ok(()))
+            .await
     }
 
     /// Undoes a pop.
@@ -165,14 +201,13 @@ impl Store for MemoryStore {
 
     async fn check(&self, keys: &[&str]) -> Result<bool, StoreError> {
         limits::check(keys, &[])?;
-        let table = self.table.lock();
-        Ok(keys.iter().all(|key| table.exists(key)))
+        Ok(self.has_all(keys))
     }
 
     async fn wait(&self, keys: &[&str], timeout: Option<Duration>) -> Result<(), StoreError> {
+        limits::check(keys, &[])?;
         let timeout = timeout.unwrap_or(self.timeout());
-        self.when(keys, Event::Change, timeout, Table::exists, |_| Ok(()))
-            .await
+        self.until_all_exist(keys, timeout).await
     }
 
     async fn delete_key(&self, key: &str) -> Result<bool, StoreError> {
@@ -244,8 +279,6 @@ impl Store for MemoryStore {
     ) -> Result<(), StoreError> {
         self.add(key, 1).await?;
         let timeout = timeout.unwrap_or(self.timeout());
-        let full = |table: &Table, key: &str| table.number(key) >= Some(world_size.into());
-        self.when(&[key], Event::Change, timeout, full, |_| Ok(()))
-            .await
+        self.until_count(key, world_size.into(), timeout).await
     }
 }

@@ -9,6 +9,11 @@ use tokio::sync::Notify;
 
 use crate::{StoreError, limits};
 
+/// A value as a number, or `None` if it is something else.
+pub(crate) fn number(value: &[u8]) -> Option<i64> {
+    str::from_utf8(value).ok()?.trim().parse().ok()
+}
+
 /// What a blocked operation waits for on its key.
 #[derive(Clone, Copy)]
 pub(super) enum Event {
@@ -40,7 +45,10 @@ impl Table {
     }
 
     pub(super) fn set(&mut self, key: &str, value: Vec<u8>) {
-        self.values.insert(key.to_owned(), value);
+        match self.values.get_mut(key) {
+            Some(stored) => *stored = value,
+            None => drop(self.values.insert(key.to_owned(), value)),
+        }
         self.changed(key);
     }
 
@@ -55,7 +63,7 @@ impl Table {
     /// The key's value as a number, or `None` if it is something else.
     pub(super) fn number(&self, key: &str) -> Option<i64> {
         match self.values.get(key) {
-            Some(value) => str::from_utf8(value).ok()?.trim().parse().ok(),
+            Some(value) => number(value),
             None => Some(0),
         }
     }

@@ -1,6 +1,6 @@
 //! One worker's way through the rounds, to a verdict or its deadline.
 
-use std::{future::pending, time::Duration};
+use std::{convert::Infallible, future::pending, time::Duration};
 
 use tokio::time::{self, Instant};
 
@@ -11,7 +11,7 @@ use super::{
     record::{Entry, Round, Verdict},
     rules::{self, Finding},
 };
-use crate::{StoreError, nonce};
+use crate::{StoreError, nonce, reminder::Reminder};
 
 /// How long a worker that is done may still spend on the store.
 const PARTING_LIMIT: Duration = Duration::from_secs(2);
@@ -71,6 +71,7 @@ impl Join<'_> {
 
     /// Enters round after round until one ends in a verdict. Returns that, and our last ticket.
     async fn attend(&self, round: &mut Round) -> Result<(Verdict, Option<u32>), StoreError> {
+        let mut reminder = Reminder::new(self.timeout);
         loop {
             let standing = self.board.enter(round, &self.me).await?;
             let ticket = match standing {
@@ -85,6 +86,7 @@ impl Join<'_> {
                 },
                 finding = self.examine(round, standing) => self.end(round, finding?).await?,
                 finding = self.doubt_at_half_time(round) => self.end(round, finding?).await?,
+                never = self.log_the_missing(round, &mut reminder) => match never? {},
             };
             if let Some(verdict) = next.verdict_on(round) {
                 return Ok((verdict.clone(), ticket));
@@ -129,6 +131,25 @@ impl Join<'_> {
         Ok(Finding::Doubt(entries))
     }
 
+    /// Asks the store nothing unless somebody would see the answer.
+    async fn log_the_missing(
+        &self,
+        round: &Round,
+        reminder: &mut Reminder,
+    ) -> Result<Infallible, StoreError> {
+        loop {
+            reminder.tick().await;
+            if tracing::enabled!(tracing::Level::WARN) {
+                let entries = self.board.entries(round, self.me.who.world_size).await?;
+                let attendance = self.attendance(round, entries).await?;
+                tracing::warn!(
+                    "{:?} is waiting for its group: {attendance}",
+                    self.me.who.name
+                );
+            }
+        }
+    }
+
     async fn end(&self, round: &Round, finding: Finding) -> Result<Round, StoreError> {
         let proposal = round.successor(&self.me, finding, nonce(), latecomer::unix_time());
         self.board.end(round, &proposal).await
@@ -163,20 +184,23 @@ impl Join<'_> {
                 return verdict.apply(&self.me);
             }
         }
-        Err(self.timed_out(round, entries).await?)
+        Err(RosterError::TimedOut {
+            timeout: self.timeout,
+            attendance: self.attendance(round, entries).await?.into(),
+        })
     }
 
-    async fn timed_out(
+    async fn attendance(
         &self,
         round: &Round,
         mut entries: Vec<Entry>,
-    ) -> Result<RosterError, StoreError> {
+    ) -> Result<Attendance, StoreError> {
         let me = &self.me.who;
         if !entries.contains(&self.me) {
             entries.push(self.me.clone());
         }
         entries.sort_by(|a, b| (a.who.id, &a.who.name).cmp(&(b.who.id, &b.who.name)));
-        let attendance = Attendance {
+        Ok(Attendance {
             world_size: me.world_size,
             unclaimed_ids: rules::unclaimed_ids(&entries, me.world_size),
             arrived: entries.into_iter().map(|entry| entry.who).collect(),
@@ -184,10 +208,6 @@ impl Join<'_> {
             earlier_clash: (round.verdict.as_ref())
                 .and_then(|verdict| verdict.clash_concerning(me))
                 .map(|clash| RosterError::from(clash).to_string()),
-        };
-        Ok(RosterError::TimedOut {
-            timeout: self.timeout,
-            attendance: attendance.into(),
         })
     }
 }

@@ -1,48 +1,52 @@
 //! One behaviour suite, run on every store.
 
-use std::{sync::Arc, time::Duration};
+use std::{any::Any, sync::Arc, time::Duration};
 
 use futures::future::{join_all, try_join_all};
-use rpc_store::{MemoryStore, PrefixStore, Store, StoreError, StoreServer, limits};
+use rpc_store::{MemoryStore, Store, StoreClient, StoreError, limits};
 use tokio::task::JoinHandle;
 
-use crate::fixture::{SHORT, assert_mentions, connect, form, group, promptly, serve, until};
+use crate::fixture::{SHORT, assert_mentions, promptly, until};
 
-#[derive(Clone, Copy, Debug)]
-pub(crate) enum Kind {
-    Memory,
-    Prefix,
-    Grpc,
-}
-
-/// A store, and the engine under it.
+/// An empty store.
 pub(crate) struct Subject {
     pub(crate) store: Arc<dyn Store>,
-    engine: MemoryStore,
-    _server: Option<StoreServer>,
+    value_limit: usize,
+    /// Counts its blocked operations.
+    waiters: Box<dyn Fn() -> usize + Send + Sync>,
+    _server: Box<dyn Any + Send + Sync>,
 }
 
 impl Subject {
-    pub(crate) async fn new(kind: Kind) -> Self {
-        let (mut engine, mut _server) = (MemoryStore::new(), None);
-        let store: Arc<dyn Store> = match kind {
-            Kind::Memory => Arc::new(engine.clone()),
-            Kind::Prefix => Arc::new(PrefixStore::new("job", Arc::new(engine.clone()))),
-            Kind::Grpc => {
-                let server = _server.insert(serve().await);
-                engine = server.store();
-                Arc::new(connect(server).await)
-            }
-        };
+    /// A store whose operations block in `engine`.
+    pub(crate) fn over(
+        engine: MemoryStore,
+        store: impl Store,
+        server: impl Any + Send + Sync,
+    ) -> Self {
         Self {
-            store,
-            engine,
-            _server,
+            store: Arc::new(store),
+            value_limit: limits::MAX_VALUE_BYTES,
+            waiters: Box::new(move || engine.num_waiters()),
+            _server: Box::new(server),
         }
     }
 
-    async fn blocked(&self, count: usize) {
-        until(async || self.engine.num_waiters() == count).await;
+    pub(crate) fn client(
+        client: StoreClient,
+        value_limit: usize,
+        server: impl Any + Send + Sync,
+    ) -> Self {
+        Self {
+            store: Arc::new(client.clone()),
+            value_limit,
+            waiters: Box::new(move || client.num_waiters()),
+            _server: Box::new(server),
+        }
+    }
+
+    pub(crate) async fn blocked(&self, count: usize) {
+        until(async || (self.waiters)() == count).await;
     }
 
     fn spawn_get(&self, key: String) -> JoinHandle<Vec<u8>> {
@@ -56,40 +60,46 @@ impl Subject {
     }
 }
 
+/// Makes a module of all the tests, each on the [`Subject`] that the async function `$subject` gives.
 macro_rules! suite {
-    ($($test:ident)*) => {
-        suite!(@on memory Memory $($test)*);
-        suite!(@on prefix Prefix $($test)*);
-        suite!(@on grpc Grpc $($test)*);
+    ($subject:ident) => {
+        $crate::behaviour::suite! { $subject:
+            behaviour::add_keeps_decimal_text_and_is_atomic
+            behaviour::a_failed_compare_set_on_a_missing_key_writes_nothing
+            behaviour::blocked_gets_stall_nothing_else
+            behaviour::wait_needs_every_key_and_counts_a_queue
+            behaviour::get_takes_an_empty_value_but_no_queue_for_one
+            behaviour::a_gather_is_whole_or_an_error
+            behaviour::a_timeout_names_the_missing_keys_and_leaves_the_store_usable
+            behaviour::a_zero_timeout_means_none
+            behaviour::cancelled_waits_leave_nothing_behind
+            behaviour::each_pushed_item_goes_to_one_waiter
+            behaviour::a_pop_dropped_at_any_point_loses_no_item
+            behaviour::a_barrier_opens_when_the_last_arrives
+            behaviour::sizes_up_to_the_limits_pass_and_larger_are_refused
+            model::random_operations_agree_with_the_model
+            groups::groups_of_several_sizes_follow_each_other
+            groups::workers_that_join_one_by_one_each_see_the_whole_group
+            groups::a_clash_fails_everyone_and_a_retry_succeeds
+            groups::a_crashed_worker_neither_counts_nor_clashes_with_its_successor
+            groups::a_surplus_worker_is_refused
+            groups::junk_in_every_record_does_not_stop_the_next_group
+        }
     };
-    (@on $module:ident $kind:ident $($test:ident)*) => {
-        mod $module {$(
+    ($subject:ident: $($module:ident::$test:ident)*) => {
+        mod $subject {$(
             #[tokio::test]
             async fn $test() {
-                let subject = super::Subject::new(super::Kind::$kind).await;
-                super::$test(&subject, &*subject.store).await;
+                let subject = super::$subject().await;
+                $crate::$module::$test(&subject, &*subject.store).await;
                 subject.blocked(0).await;
             }
         )*}
     };
 }
+pub(crate) use suite;
 
-suite! {
-    add_keeps_decimal_text_and_is_atomic
-    a_failed_compare_set_on_a_missing_key_writes_nothing
-    blocked_gets_stall_nothing_else
-    wait_needs_every_key_and_counts_a_queue
-    a_timeout_names_the_missing_keys_and_leaves_the_store_usable
-    a_zero_timeout_means_none
-    cancelled_waits_leave_nothing_behind
-    each_pushed_item_goes_to_one_waiter
-    a_pop_dropped_at_any_point_loses_no_item
-    a_barrier_opens_when_the_last_arrives
-    sizes_up_to_the_limits_pass_and_larger_are_refused
-    a_group_forms_on_it
-}
-
-async fn add_keeps_decimal_text_and_is_atomic(_: &Subject, store: &dyn Store) {
+pub(crate) async fn add_keeps_decimal_text_and_is_atomic(_: &Subject, store: &dyn Store) {
     let sums = try_join_all((0..50).map(|_| store.add("n", -1))).await;
     let mut sums = sums.unwrap();
     sums.sort_unstable();
@@ -97,7 +107,10 @@ async fn add_keeps_decimal_text_and_is_atomic(_: &Subject, store: &dyn Store) {
     assert_eq!(store.get("n").await.unwrap(), b"-50");
 }
 
-async fn a_failed_compare_set_on_a_missing_key_writes_nothing(on: &Subject, store: &dyn Store) {
+pub(crate) async fn a_failed_compare_set_on_a_missing_key_writes_nothing(
+    on: &Subject,
+    store: &dyn Store,
+) {
     let reader = on.spawn_get("k".into());
     on.blocked(1).await;
     assert_eq!(store.compare_set("k", b"a", b"b").await.unwrap(), b"a");
@@ -105,18 +118,18 @@ async fn a_failed_compare_set_on_a_missing_key_writes_nothing(on: &Subject, stor
     assert_eq!(promptly(reader).await.unwrap(), b"c");
 }
 
-async fn blocked_gets_stall_nothing_else(on: &Subject, store: &dyn Store) {
+pub(crate) async fn blocked_gets_stall_nothing_else(on: &Subject, store: &dyn Store) {
     let readers: Vec<_> = (0..300).map(|n| on.spawn_get(n.to_string())).collect();
     on.blocked(300).await;
     for (n, reader) in readers.into_iter().enumerate() {
         let key = n.to_string();
         promptly(store.set(&key, key.as_bytes())).await.unwrap();
         assert_eq!(promptly(reader).await.unwrap(), key.as_bytes());
-        assert_eq!(on.engine.num_waiters(), 299 - n);
+        assert_eq!((on.waiters)(), 299 - n);
     }
 }
 
-async fn wait_needs_every_key_and_counts_a_queue(on: &Subject, store: &dyn Store) {
+pub(crate) async fn wait_needs_every_key_and_counts_a_queue(on: &Subject, store: &dyn Store) {
     store.append("a", b"1").await.unwrap();
     let waiting = store.wait(&["a", "q"], None);
     let pushing = async {
@@ -129,7 +142,7 @@ async fn wait_needs_every_key_and_counts_a_queue(on: &Subject, store: &dyn Store
     assert_eq!(store.queue_len("q").await.unwrap(), 1);
 }
 
-async fn a_timeout_names_the_missing_keys_and_leaves_the_store_usable(
+pub(crate) async fn a_timeout_names_the_missing_keys_and_leaves_the_store_usable(
     _: &Subject,
     store: &dyn Store,
 ) {
@@ -155,7 +168,7 @@ async fn a_timeout_names_the_missing_keys_and_leaves_the_store_usable(
     assert_eq!(store.queue_pop("absent", false).await.unwrap(), b"kept");
 }
 
-async fn a_zero_timeout_means_none(on: &Subject, store: &dyn Store) {
+pub(crate) async fn a_zero_timeout_means_none(on: &Subject, store: &dyn Store) {
     store.set_timeout(Duration::ZERO);
     let reader = on.spawn_get("k".into());
     on.blocked(1).await;
@@ -164,7 +177,7 @@ async fn a_zero_timeout_means_none(on: &Subject, store: &dyn Store) {
     assert_eq!(promptly(reader).await.unwrap(), b"v");
 }
 
-async fn cancelled_waits_leave_nothing_behind(on: &Subject, store: &dyn Store) {
+pub(crate) async fn cancelled_waits_leave_nothing_behind(on: &Subject, store: &dyn Store) {
     let gets = (0..300).map(|n| on.spawn_get(n.to_string()));
     let waits: Vec<_> = gets.chain((0..300).map(|_| on.spawn_pop())).collect();
     on.blocked(600).await;
@@ -174,7 +187,7 @@ async fn cancelled_waits_leave_nothing_behind(on: &Subject, store: &dyn Store) {
     assert_eq!(store.queue_len("q").await.unwrap(), 1);
 }
 
-async fn each_pushed_item_goes_to_one_waiter(on: &Subject, store: &dyn Store) {
+pub(crate) async fn each_pushed_item_goes_to_one_waiter(on: &Subject, store: &dyn Store) {
     let takers: Vec<_> = (0..8).map(|_| on.spawn_pop()).collect();
     on.blocked(8).await;
     for item in 0..8 {
@@ -185,7 +198,7 @@ async fn each_pushed_item_goes_to_one_waiter(on: &Subject, store: &dyn Store) {
     assert_eq!(taken, Vec::from_iter(0..8));
 }
 
-async fn a_pop_dropped_at_any_point_loses_no_item(on: &Subject, store: &dyn Store) {
+pub(crate) async fn a_pop_dropped_at_any_point_loses_no_item(on: &Subject, store: &dyn Store) {
     for steps in 0..20 {
         let mut quitter = store.queue_pop("q", true);
         assert!(futures::poll!(&mut quitter).is_pending());
@@ -202,7 +215,7 @@ async fn a_pop_dropped_at_any_point_loses_no_item(on: &Subject, store: &dyn Stor
     assert_eq!(store.queue_len("q").await.unwrap(), 0);
 }
 
-async fn a_barrier_opens_when_the_last_arrives(on: &Subject, store: &dyn Store) {
+pub(crate) async fn a_barrier_opens_when_the_last_arrives(on: &Subject, store: &dyn Store) {
     let early = join_all((0..3).map(|_| store.barrier("b", 4, None)));
     let last = async {
         on.blocked(3).await;
@@ -213,17 +226,20 @@ async fn a_barrier_opens_when_the_last_arrives(on: &Subject, store: &dyn Store) 
     assert_eq!(store.get("b").await.unwrap(), b"4");
 }
 
-async fn sizes_up_to_the_limits_pass_and_larger_are_refused(_: &Subject, store: &dyn Store) {
-    let over = vec![7; limits::MAX_VALUE_BYTES + 1];
+pub(crate) async fn sizes_up_to_the_limits_pass_and_larger_are_refused(
+    on: &Subject,
+    store: &dyn Store,
+) {
+    let over = vec![7; on.value_limit + 1];
     store.set("big", &over[1..]).await.unwrap();
     assert!(store.get("big").await.unwrap() == over[1..]);
     let long_key = "k".repeat(limits::MAX_KEY_BYTES + 1);
     for refused in [
         store.set("k", &over).await,
         store.set(&long_key, b"").await,
+        store.wait(&[&long_key], None).await,
         store.queue_push("k", &over).await,
-        store.append("big", b"1").await,
-        store.multi_get(&["big"; 5]).await.map(drop),
+        store.append("big", &over).await,
         store.multi_set(&[("k", b""), ("big", &over)]).await,
     ] {
         assert!(matches!(refused, Err(StoreError::TooLarge { .. })));
@@ -231,19 +247,24 @@ async fn sizes_up_to_the_limits_pass_and_larger_are_refused(_: &Subject, store: 
     assert_eq!(store.list_keys().await.unwrap(), ["big"]);
 }
 
-async fn a_group_forms_on_it(_: &Subject, store: &dyn Store) {
-    form(store, &group(3)).await;
+pub(crate) async fn get_takes_an_empty_value_but_no_queue_for_one(on: &Subject, store: &dyn Store) {
+    store.queue_push("k", b"item").await.unwrap();
+    let reader = on.spawn_get("k".into());
+    on.blocked(1).await;
+    store.set("k", b"").await.unwrap();
+    assert_eq!(promptly(reader).await.unwrap(), b"");
 }
 
-#[tokio::test]
-async fn prefixes_keep_keys_apart_but_share_the_count_and_timeout() {
-    let inner = Arc::new(MemoryStore::new());
-    let [a, b] = ["a", "ab"].map(|prefix| PrefixStore::new(prefix, inner.clone()));
-    a.set("k", b"1").await.unwrap();
-    b.set("j", b"2").await.unwrap();
-    assert_eq!(inner.list_keys().await.unwrap(), ["a/k", "ab/j"]);
-    assert_eq!(a.list_keys().await.unwrap(), ["k"]);
-    assert_eq!(a.num_keys().await.unwrap(), 2);
-    a.set_timeout(SHORT);
-    assert_eq!(b.timeout(), SHORT);
+pub(crate) async fn a_gather_is_whole_or_an_error(on: &Subject, store: &dyn Store) {
+    let keys = ["a", "b", "c", "d"];
+    let arriving = async {
+        for key in keys {
+            on.blocked(1).await;
+            let early = store.wait(&keys, Some(SHORT)).await.unwrap_err();
+            assert_mentions(&early, &[&format!("{key}\"")]);
+            store.set(key, key.as_bytes()).await.unwrap();
+        }
+    };
+    let (gathered, ()) = promptly(async { tokio::join!(store.multi_get(&keys), arriving) }).await;
+    assert_eq!(gathered.unwrap().concat(), b"abcd");
 }

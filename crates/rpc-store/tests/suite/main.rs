@@ -3,12 +3,17 @@
 mod basic_store;
 mod behaviour;
 mod encryption;
+mod file;
 mod fixture;
 mod fork;
+mod groups;
 mod model;
+mod reminders;
 mod rendezvous;
 mod roster;
 mod roster_faults;
 mod roster_schedules;
 mod secret;
 mod server;
+mod stores;
+mod tcp;

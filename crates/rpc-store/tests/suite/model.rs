@@ -2,15 +2,16 @@
 
 use std::collections::BTreeMap;
 
-use proptest::{collection::vec, prelude::*, sample::select};
+use proptest::{
+    collection::vec, prelude::*, sample::select, strategy::ValueTree, test_runner::TestRunner,
+};
 use rpc_store::{Store, StoreError};
 
-use crate::{
-    behaviour::{Kind, Subject},
-    fixture::seeded,
-};
+use crate::{behaviour::Subject, fixture::seeded};
 
 type Key = &'static str;
+
+const KEYS: [Key; 4] = ["a", "a/b", "é", ""];
 
 #[derive(Clone, Debug)]
 enum Op {
@@ -26,7 +27,7 @@ enum Op {
 }
 
 fn op() -> impl Strategy<Value = Op> {
-    let key = || select(&["a", "a/b", "é", ""][..]);
+    let key = || select(&KEYS[..]);
     let value = || select(&["", "1", "-4", "x", "9223372036854775807"][..]);
     prop_oneof![
         vec((key(), value()), 0..3).prop_map(Op::Set),
@@ -112,13 +113,16 @@ async fn apply(store: &dyn Store, op: Op) -> String {
     })
 }
 
-#[tokio::main(flavor = "current_thread")]
-async fn compare(kind: Kind, ops: &[Op]) {
-    let (subject, mut model) = (Subject::new(kind).await, Model::default());
-    let store = &*subject.store;
-    for op in ops {
+async fn compare(store: &dyn Store, ops: &[Op]) {
+    let mut model = Model::default();
+    for (done, op) in ops.iter().enumerate() {
         let expected = model.apply(op.clone());
-        assert_eq!(apply(store, op.clone()).await, expected, "{kind:?} {op:?}");
+        assert_eq!(
+            apply(store, op.clone()).await,
+            expected,
+            "{:?}",
+            &ops[..=done]
+        );
     }
     let (keys, values): (Vec<_>, Vec<_>) = model.values.into_iter().unzip();
     let values: Vec<_> = values.into_iter().map(String::into_bytes).collect();
@@ -127,13 +131,14 @@ async fn compare(kind: Kind, ops: &[Op]) {
     assert_eq!(store.multi_get(&keys).await.unwrap(), values);
 }
 
-proptest! {
-    #![proptest_config(seeded(64))]
-
-    #[test]
-    fn every_store_agrees_with_the_model(ops in vec(op(), 0..50)) {
-        for kind in [Kind::Memory, Kind::Prefix, Kind::Grpc] {
-            compare(kind, &ops);
+pub(crate) async fn random_operations_agree_with_the_model(_: &Subject, store: &dyn Store) {
+    let mut runner = TestRunner::new(seeded(64));
+    for _ in 0..runner.config().cases {
+        let ops = vec(op(), 0..50).new_tree(&mut runner).unwrap().current();
+        compare(store, &ops).await;
+        for key in KEYS {
+            store.delete_key(key).await.unwrap();
+            while store.queue_pop(key, false).await.is_ok() {}
         }
     }
 }
