@@ -1,0 +1,6 @@
+//! Runs the `tensor-rpc` command as a user would.
+#![cfg(target_os = "linux")]
+
+mod launch;
+mod run;
+mod store;
