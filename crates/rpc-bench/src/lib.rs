@@ -14,6 +14,7 @@ mod options;
 mod payload;
 mod protocol;
 mod scoreboard;
+mod startup;
 mod stats;
 mod table;
 mod target;
@@ -30,6 +31,9 @@ pub fn run() -> Result<()> {
     let options = Options::parse();
     if let Some(seat) = &options.worker {
         return worker::run(serde_json::from_str(seat)?);
+    }
+    if let Some(part) = options.part {
+        return startup::play(part);
     }
     if cfg!(debug_assertions) {
         eprintln!("This build is not optimised. For real figures, run `cargo xtask bench`.");

@@ -1,6 +1,7 @@
 //! The command line.
 
 use std::num::NonZeroU32;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use bytesize::ByteSize;
@@ -8,6 +9,7 @@ use clap::{Parser, ValueEnum};
 
 use crate::lineup::{Entrant, LINEUP};
 use crate::payload::SMALLEST;
+use crate::startup::Part;
 
 /// Times tensor-rpc against tonic, tarpc and the bare machine, and prints Markdown tables.
 #[derive(Debug, Parser)]
@@ -39,12 +41,18 @@ pub(crate) struct Options {
     /// How long one turn at an echo lasts; turns in other cases last a few times as long
     #[arg(long, default_value = "60")]
     millis: NonZeroU32,
+    /// A Python that has PyTorch 2.16, for the join and store cases to compare with
+    #[arg(long, value_name = "PROGRAM")]
+    pub(crate) python: Option<PathBuf>,
     /// Fail unless every target of the chosen cases and contenders is met
     #[arg(long)]
     pub(crate) check: bool,
     /// Makes this process a worker, in the given seat.
     #[arg(long, hide = true)]
     pub(crate) worker: Option<String>,
+    /// Makes this process a helper of the join or store case.
+    #[arg(long, hide = true)]
+    pub(crate) part: Option<Part>,
 }
 
 /// A part of the benchmark that can be run alone.
@@ -58,6 +66,10 @@ pub(crate) enum Case {
     Idle,
     /// Eight workers on two cores
     Crowd,
+    /// The time that groups of up to 128 take to form
+    Join,
+    /// A tcp:// store under 64 pipelined clients
+    Store,
     /// Memory and CPU use when idle, under traffic and afterwards
     Memory,
     /// Methods, references and streams against plain calls, and the memory of references

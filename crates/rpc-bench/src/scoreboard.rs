@@ -39,7 +39,7 @@ impl Scoreboard {
         ensure!(missed == 0, "targets missed: {missed}");
         ensure!(
             self.count(Verdict::NotJudged) == 0,
-            "some targets could not be judged; add tarpc and tonic to --contenders"
+            "some targets could not be judged; add tarpc and tonic to --contenders, and give --python"
         );
         ensure!(
             self.count(Verdict::Met) > 0,

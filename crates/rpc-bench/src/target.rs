@@ -71,7 +71,7 @@ impl Traffic {
 pub(crate) enum Verdict {
     Met,
     Missed,
-    /// No yardstick was among the chosen contenders.
+    /// No yardstick was among the chosen contenders, or PyTorch was not given.
     NotJudged,
 }
 

@@ -52,6 +52,13 @@ fn references_are_timed_weighed_and_freed() {
 }
 
 #[test]
+fn without_pytorch_the_join_and_store_cases_are_timed_and_not_judged_against_it() {
+    let report = report("--only join,store");
+    assert_eq!(report.matches("| tensor-rpc ").count(), 6, "{report}");
+    assert!(report.contains(", 2 not judged"), "{report}");
+}
+
+#[test]
 fn a_check_with_no_peer_to_compare_with_fails() {
     let output = bench("--only echo --sizes 8 --contenders shm-task --check");
     assert!(!output.status.success());

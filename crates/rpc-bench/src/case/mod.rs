@@ -16,6 +16,7 @@ use crate::options::{Case, Options};
 use crate::payload::SMALLEST;
 use crate::protocol::{Job, Pipeline, Serial, Style};
 use crate::scoreboard::Scoreboard;
+use crate::startup;
 use crate::table;
 use crate::target::Traffic;
 
@@ -38,6 +39,12 @@ pub(crate) fn run(options: &Options, scoreboard: &mut Scoreboard) -> Result<()> 
     }
     if options.runs(Case::References) {
         references::run(options, scoreboard)?;
+    }
+    if options.runs(Case::Join) {
+        startup::join::run(options, scoreboard)?;
+    }
+    if options.runs(Case::Store) {
+        startup::store::run(options, scoreboard)?;
     }
     if options.runs(Case::Memory) {
         memory::run(options, scoreboard)?;
