@@ -8,24 +8,44 @@ use xshell::{Shell, cmd};
 use crate::target_subfolder;
 
 const LINTERS: [&str; 2] = ["ruff==0.17.5", "mypy==2.4.1"];
-/// The folder that has the Python files, and the linters' settings.
-const SOURCES: &str = "crates/rpc-gpu-matrix";
+const SETTINGS: &str = "xtask/pyproject.toml";
 
 /// Installs `packages` if need be, and gives the folder with their programs.
 pub(crate) fn install(sh: &Shell, packages: &[&str]) -> Result<PathBuf> {
-    let environment = target_subfolder("python");
+    install_in(sh, "python", packages)
+}
+
+/// As [`install`], in an environment of its own.
+pub(crate) fn install_in(sh: &Shell, name: &str, packages: &[&str]) -> Result<PathBuf> {
+    let environment = target_subfolder(name);
     let programs = environment.join("bin");
     if !programs.join("pip").exists() {
         cmd!(sh, "python3 -m venv {environment}").run()?;
     }
-    cmd!(sh, "{programs}/python -m pip install --quiet {packages...}").run()?;
+    cmd!(
+        sh,
+        "{programs}/python -m pip install --quiet --no-compile {packages...}"
+    )
+    .run()?;
     Ok(programs)
 }
 
 pub(crate) fn lint(sh: &Shell) -> Result<()> {
     let (programs, cache) = (install(sh, &LINTERS)?, target_subfolder("mypy"));
-    let _folder = sh.push_dir(SOURCES);
-    cmd!(sh, "{programs}/ruff format --no-cache --check").run()?;
-    cmd!(sh, "{programs}/ruff check --no-cache").run()?;
-    Ok(cmd!(sh, "{programs}/mypy --cache-dir {cache} bundle").run()?)
+    let pattern = "*.py";
+    let listed = cmd!(
+        sh,
+        "git ls-files --cached --others --exclude-standard {pattern}"
+    )
+    .read()?;
+    let files: &Vec<_> = &listed.lines().collect();
+    let ruff = ["--no-cache", "--config", SETTINGS];
+    cmd!(sh, "{programs}/ruff format {ruff...} --check {files...}").run()?;
+    cmd!(sh, "{programs}/ruff check {ruff...} {files...}").run()?;
+    let typed = files.iter().filter(|file| !file.contains("/tests/"));
+    let mypy = cmd!(
+        sh,
+        "{programs}/mypy --config-file {SETTINGS} --cache-dir {cache}"
+    );
+    Ok(mypy.args(typed).run()?)
 }

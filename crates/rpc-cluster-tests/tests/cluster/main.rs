@@ -2,3 +2,20 @@
 //!
 //! A test whose program is missing fails, and says what to install.
 #![cfg(target_os = "linux")]
+
+mod etcd;
+mod launchers;
+mod programs;
+mod pytorch;
+
+// The one behaviour suite of all stores.
+#[allow(dead_code, reason = "rpc-store's own tests use the rest")]
+#[path = "../../../rpc-store/tests/suite/behaviour.rs"]
+mod behaviour;
+#[allow(dead_code, reason = "rpc-store's own tests use the rest")]
+#[path = "../../../rpc-store/tests/suite/fixture.rs"]
+mod fixture;
+#[path = "../../../rpc-store/tests/suite/groups.rs"]
+mod groups;
+#[path = "../../../rpc-store/tests/suite/model.rs"]
+mod model;
