@@ -4,7 +4,10 @@
 #![cfg(target_os = "linux")]
 
 mod etcd;
+mod hosts;
 mod launchers;
+mod networks;
+mod nginx;
 mod programs;
 mod pytorch;
 
