@@ -16,8 +16,8 @@ const TAG: usize = 16;
 /// The most plaintext in one record. It stays in the first-level cache between its copy and its cipher.
 const RECORD: usize = 32 << 10;
 /// How many records one system call carries. More would keep the other end waiting for the first.
-const BURST: usize = 4;
-const MAX_BUFFER: usize = 2 * BURST * (HEAD + RECORD + TAG);
+const BURST: usize = 8;
+const MAX_BUFFER: usize = BURST * (HEAD + RECORD + TAG);
 /// Both ends move to the next key after this many records, far below the cipher's limit of 2²³.
 const RECORDS_PER_KEY: u64 = 1 << 16;
 
