@@ -43,6 +43,14 @@ pub(crate) fn check(sh: &Shell) -> Result<()> {
     gpu_crates::refuse_any(&cmd!(sh, "cargo tree --target all --prefix none").read()?)?;
     println!("The README's program runs from outside the checkout, and needs no GPU crate.");
 
+    let root = front_page.path().join("installed");
+    let install = cmd!(sh, "cargo install --git {url} --rev {commit} rpc-cli");
+    // With the profile of the build above, so that its dependencies are reused.
+    let install = install.args(["--locked", "--debug", "--config", "profile.dev.debug=false"]);
+    let install = install.arg("--target-dir").arg(&target);
+    install.arg("--root").arg(&root).run()?;
+    cmd!(sh, "{root}/bin/tensor-rpc run -n 2 -- true").run()?;
+
     let _folder = sh.push_dir(plug_in.path());
     let run = cmd!(sh, "cargo run --release --target-dir {target}");
     // So that the plug-in has a reason to give on a host with GPUs too.
