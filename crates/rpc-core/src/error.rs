@@ -25,6 +25,12 @@ pub enum JoinError {
     /// The store could not be reached or hosted.
     #[error(transparent)]
     Store(#[from] StoreError),
+    /// The store of an elastic group took the connection, and then did not answer.
+    #[error("the store did not answer within {timeout:?} (TENSOR_RPC_JOIN_TIMEOUT)")]
+    SilentStore {
+        /// The join timeout.
+        timeout: std::time::Duration,
+    },
     /// The workers disagree, or some never came.
     #[error(transparent)]
     Roster(#[from] RosterError),
@@ -346,6 +352,11 @@ pub enum GroupError {
     /// This worker cannot take part in a round, as it is not among the members.
     #[error("{0} is not a member of this group, so it can only call it")]
     NotAMember(WorkerInfo),
+    /// In an elastic group each worker may see other members, so a round must name them.
+    #[error(
+        "workers may still be joining this elastic group, so name the members of a round with group([..])"
+    )]
+    Elastic,
     /// Some members died, left, or did not come in time.
     #[error("the round ended without {}", list(workers, causes))]
     Missing {

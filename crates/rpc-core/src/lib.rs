@@ -50,7 +50,7 @@ mod rref;
 mod agent;
 
 pub use agent::{Agent, AgentBuilder};
-pub use call::{Call, CallContext, DevicePath, LinkStatus, Reply};
+pub use call::{Call, CallContext, DevicePath, LinkStatus, Reply, WorkerEvent, WorkerEvents};
 pub use device::{Device, DeviceMap, Storage};
 pub use error::{CallError, CallErrorKind, GroupError, JoinError, MissingState, ShutdownError};
 pub use float8::{F8E4M3, F8E5M2};
@@ -74,6 +74,7 @@ pub mod __private {
         Value, failed,
     };
     pub use crate::error::Failure;
+    pub use crate::id::Seat;
     pub use crate::rref::{Receiver, serve_fallible_stream, serve_stream};
     pub use crate::wire::Message;
 }
@@ -85,6 +86,10 @@ struct Guide;
 #[cfg(doctest)]
 #[doc = include_str!("../../../docs/references.md")]
 struct References;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/elastic.md")]
+struct Elastic;
 
 #[cfg(doctest)]
 #[doc = include_str!("../../../docs/devices.md")]

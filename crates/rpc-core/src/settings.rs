@@ -23,7 +23,7 @@ macro_rules! with_settings {
             /// This worker's id, below the group's size. With `env://` and `tcp://`, rank 0 hosts the
             /// store. Default: Open MPI's or Slurm's rank, or else an assigned id.
             rank(u32): Option<u32> = None, "RANK", whole::<u32>, any;
-            /// How many workers the group has. Required.
+            /// How many workers the group has. With none the group is elastic: workers come and go.
             world_size(u32): Option<u32> = None, "WORLD_SIZE", whole::<u32>, any;
             /// The host of rank 0, for `env://`.
             master_addr(impl Into<String>): String = String::new(), "MASTER_ADDR", parse::<String>, any;

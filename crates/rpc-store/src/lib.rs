@@ -40,8 +40,8 @@ pub use self::{
     prefix::PrefixStore,
     rendezvous::{OpenStore, Rendezvous},
     roster::{
-        Attendance, Claim, Claimant, MAX_CONTACT_BYTES, MAX_WORLD_SIZE, Member, Roster,
-        RosterError, check_name,
+        Attendance, Change, Claim, Claimant, ElasticRoster, MAX_CONTACT_BYTES, MAX_SEATS,
+        MAX_WORLD_SIZE, Member, Roster, RosterError, Status, check_name,
     },
     secret::{Secret, SecretError, nonce},
     server::{Protocol, StoreServer},

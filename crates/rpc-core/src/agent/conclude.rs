@@ -10,7 +10,7 @@ use std::time::Duration;
 use tokio::sync::mpsc;
 
 use crate::call::Hub;
-use crate::id::WorkerId;
+use crate::id::Seat;
 use crate::peer::{Census, Note, Standing};
 
 /// While a worker owes a tally and still has calls, it looks this often, less so as time passes. That
@@ -22,9 +22,9 @@ struct Conclusion<'a> {
     hub: &'a Arc<Hub>,
     census: Census,
     /// For the leader: which round it has asked each worker about, and over which link.
-    asked: BTreeMap<WorkerId, (u64, u64)>,
+    asked: BTreeMap<Seat, (u64, u64)>,
     /// The rounds that this worker has been asked about, and has not answered.
-    owed: BTreeMap<WorkerId, u64>,
+    owed: BTreeMap<Seat, u64>,
     /// Whether this worker had calls when it last looked.
     busy: bool,
 }
@@ -32,8 +32,8 @@ struct Conclusion<'a> {
 /// Call it once this worker has arrived. Yields the workers that the group lost.
 pub(super) async fn conclude(
     hub: &Arc<Hub>,
-    notes: &mut mpsc::UnboundedReceiver<(WorkerId, Note)>,
-) -> Vec<WorkerId> {
+    notes: &mut mpsc::UnboundedReceiver<(Seat, Note)>,
+) -> Vec<Seat> {
     let mut conclusion = Conclusion {
         hub,
         census: Census::default(),
@@ -46,7 +46,7 @@ pub(super) async fn conclude(
         let changed = hub.changed.notified();
         if conclusion.step() {
             let told = hub.verdict.get().map_or(&[][..], Vec::as_slice);
-            let ids = hub.workers().map(|worker| worker.id());
+            let ids = (0..hub.seats() as u32).map(Seat);
             return ids
                 .filter(|id| told.contains(id) || hub.standing(*id).is_lost())
                 .collect();
@@ -60,7 +60,7 @@ pub(super) async fn conclude(
 }
 
 impl Conclusion<'_> {
-    fn take(&mut self, from: WorkerId, note: Note) {
+    fn take(&mut self, from: Seat, note: Note) {
         match note {
             Note::Ask { round } => drop(self.owed.insert(from, round)),
             Note::Tally { round, calls } => self.census.record(from, round, calls),
@@ -75,8 +75,8 @@ impl Conclusion<'_> {
 
     /// Does all that can be done now. True once the group is done.
     fn step(&mut self) -> bool {
-        let (hub, me) = (self.hub, self.hub.info().id());
-        let ids = hub.workers().map(|worker| worker.id());
+        let (hub, me) = (self.hub, self.hub.own_seat());
+        let ids = (0..hub.seats() as u32).map(Seat);
         let present: Vec<_> = ids
             .filter(|&id| id == me || hub.standing(id) == Standing::Present)
             .collect();

@@ -1,36 +1,47 @@
 //! Joining a group: open the store, listen, meet the others on the roster, and start serving.
 
-use std::net::Ipv4Addr;
+use std::collections::BTreeSet;
+use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
-use rpc_store::{Claim, OpenStore, Rendezvous, Roster, Secret, Store, Trust};
+use rpc_store::{Claim, Member, OpenStore, Rendezvous, Roster, Secret, Store, Trust};
 use tokio::runtime::Handle;
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 
+use super::elastic::{Arrived, Membership};
 use super::life::{Duties, Life};
 use super::runtime::OwnRuntime;
-use super::{Agent, AgentBuilder, Inner, devices};
+use super::{Agent, AgentBuilder, Inner};
 use crate::call::{self, Hub, Parts, States};
 use crate::clock::Moment;
-use crate::device::Wishes;
+use crate::device::{self, Assignment, Device, Wishes};
 use crate::error::JoinError;
-use crate::id::{WorkerId, WorkerInfo};
-use crate::link::{Carrier, Endpoint, Listeners, Route};
+use crate::id::{Seat, WorkerId, WorkerInfo};
+use crate::link::{Carrier, Contact, Endpoint, Listeners, Route};
 use crate::rref;
 use crate::settings::Settings;
 
 /// A builder's contents, checked.
-struct Applicant {
-    name: String,
-    world_size: u32,
+pub(super) struct Applicant {
+    pub(super) name: String,
+    deadline: Moment,
     settings: Settings,
-    secret: Secret,
+    pub(super) secret: Secret,
     store: Option<Arc<dyn Store>>,
     states: States,
     carriers: Vec<Arc<dyn Carrier>>,
     user_runtime: Handle,
+}
+
+/// The group as this worker found it.
+pub(super) struct Seating {
+    /// Its members are by seat, and `own_id` is this worker's.
+    pub(super) roster: Roster,
+    pub(super) assignments: Vec<Assignment>,
+    pub(super) doorman: JoinSet<()>,
+    pub(super) elastic: Option<Arrived>,
 }
 
 pub(super) async fn join(
@@ -49,10 +60,6 @@ pub(super) async fn join(
     call::check_functions()?;
     rpc_store::check_name(&name)?;
     let settings = overrides.resolve(std::env::var_os)?;
-    let world_size = settings.world_size.ok_or_else(|| JoinError::Setting {
-        name: "WORLD_SIZE",
-        problem: "is not set: set it to the number of workers, or call world_size()".to_owned(),
-    })?;
     let secret = secret.map_or_else(Secret::load, Ok)?;
 
     // Everything of ours runs on a runtime of our own, so that user code cannot hold it up.
@@ -63,7 +70,7 @@ pub(super) async fn join(
     let user_runtime = user_runtime.unwrap_or_else(|| runtimes[1].handle());
     let applicant = Applicant {
         name,
-        world_size,
+        deadline: Moment::now() + settings.join_timeout,
         settings,
         secret,
         store,
@@ -83,9 +90,36 @@ pub(super) async fn join(
     })))
 }
 
+pub(super) fn info_of(member: &Member) -> WorkerInfo {
+    WorkerInfo::new(WorkerId(member.id), &member.name)
+}
+
+pub(super) fn wishes_of(member: &Member) -> Wishes {
+    Contact::of(member).wishes()
+}
+
+/// What is wrong with the first of them that cannot be used, if any.
+pub(super) async fn open_devices(devices: BTreeSet<Device>) -> Option<String> {
+    if devices.is_empty() {
+        return None;
+    }
+    let problem = |device| Some(format!("{device}: {}", device::open(device).err()?));
+    let problem = tokio::task::spawn_blocking(move || devices.into_iter().find_map(problem));
+    (problem.await).unwrap_or_else(|panic| Some(panic.to_string()))
+}
+
 impl Applicant {
-    async fn join(self) -> Result<(Duties, Option<std::net::SocketAddr>), JoinError> {
-        let deadline = Moment::now() + self.settings.join_timeout;
+    /// In whole milliseconds, since an error prints it.
+    pub(super) fn time_left(&self) -> Duration {
+        let left = self.deadline.since(Moment::now());
+        Duration::from_millis(left.as_nanos().div_ceil(1_000_000) as u64)
+    }
+
+    pub(super) fn wishes(&self) -> Wishes {
+        Wishes::new(&self.settings.devices, &self.settings.device_maps)
+    }
+
+    async fn join(self) -> Result<(Duties, Option<SocketAddr>), JoinError> {
         let (
             OpenStore {
                 store,
@@ -94,95 +128,107 @@ impl Applicant {
             },
             store_host,
         ) = self.open_store().await?;
-        let met = async {
-            let settings = &self.settings;
-            let route = Route {
-                local_ip,
-                store_host,
-            };
-            let mut listeners = Listeners::bind(settings, route, &self.carriers).await?;
-            let wishes = Wishes::new(&settings.devices, &settings.device_maps);
-            listeners.contact.devices = rmp_serde::to_vec(&wishes).expect("names can be encoded");
-            // In whole milliseconds, since an error prints it.
-            let time_left = || {
-                let left = deadline.since(Moment::now());
-                Duration::from_millis(left.as_nanos().div_ceil(1_000_000) as u64)
-            };
-            let claim = Claim {
-                name: self.name.clone(),
-                id: self.settings.rank,
-                world_size: self.world_size,
-                incarnation: listeners.incarnation,
-                contact: prost::Message::encode_to_vec(&listeners.contact),
-            };
-            let roster = Roster::join(&*store, &self.secret, claim, time_left()).await?;
-            let endpoint = Endpoint::new(
-                settings.clone(),
-                listeners.reach.clone(),
-                self.secret.clone(),
-                roster.clone(),
-            );
-            let endpoint = endpoint.map_err(JoinError::System)?;
-            let agreed =
-                devices::agree(&roster, &endpoint, store.clone(), &self.secret, time_left());
-            let assignments = agreed.await?;
-            Ok((roster, listeners, endpoint, assignments))
+        let route = Route {
+            local_ip,
+            store_host,
         };
-        let (roster, listeners, endpoint, assignments) = match met.await {
-            Ok(met) => met,
+        match self.meet(store, route, server.is_some()).await {
+            Ok((mut duties, address)) => {
+                duties.server = server;
+                Ok((duties, address))
+            }
             Err(error) => {
                 if let Some(server) = server {
                     // It waits for the others to read why.
                     server.close().await;
                 }
-                return Err(error);
+                Err(error)
+            }
+        }
+    }
+
+    async fn meet(
+        self,
+        store: Arc<dyn Store>,
+        route: Route,
+        is_host: bool,
+    ) -> Result<(Duties, Option<SocketAddr>), JoinError> {
+        let listeners = Listeners::bind(&self.settings, route, &self.carriers).await?;
+        let claim = Claim {
+            name: self.name.clone(),
+            id: self.settings.rank,
+            world_size: self.settings.world_size.unwrap_or_default(),
+            incarnation: listeners.incarnation,
+            contact: listeners.contact.encode_with(&self.wishes()),
+        };
+        let (time_left, timeout) = (self.time_left(), self.settings.join_timeout);
+        let silent = |_| JoinError::SilentStore { timeout };
+        let seating = match self.settings.world_size {
+            Some(_) => self.meet_all(store, claim, is_host).await?,
+            None => {
+                let seated = self.take_a_seat(store, claim, &listeners.contact);
+                tokio::time::timeout(time_left, seated)
+                    .await
+                    .map_err(silent)??
             }
         };
-
-        let mut doorman = JoinSet::new();
-        if roster.own_id == 0 && server.is_none() {
-            let (roster, secret) = (roster.clone(), self.secret.clone());
-            doorman.spawn(async move {
-                let error = roster.refuse_latecomers(&*store, &secret).await;
-                tracing::debug!(%error, "the store is gone; calls go on without it");
-            });
+        // A rival that is frozen or cut off counts as dead by then.
+        let patience = self.time_left().min(self.settings.heartbeat_timeout);
+        let (address, mut duties) = (listeners.address, self.serve(seating, listeners)?);
+        if let Some(membership) = &mut duties.membership {
+            let admitted =
+                tokio::time::timeout(time_left + patience, membership.be_admitted(patience));
+            admitted.await.map_err(silent)??;
         }
+        Ok((duties, address))
+    }
+
+    fn serve(self, seating: Seating, listeners: Listeners) -> Result<Duties, JoinError> {
+        let Seating {
+            roster,
+            assignments,
+            doorman,
+            elastic,
+        } = seating;
         let workers = roster
             .members
             .iter()
-            .map(|member| WorkerInfo::new(WorkerId(member.id), &member.name));
-        let (workers, own_id) = (workers.zip(assignments).collect(), WorkerId(roster.own_id));
-        let Self {
-            settings,
-            states,
-            user_runtime,
-            ..
-        } = self;
-        let address = listeners.address;
+            .map(info_of)
+            .zip(assignments)
+            .collect();
+        let (own_seat, group) = (Seat(roster.own_id), u128::from_le_bytes(roster.run) as u64);
+        let (reach, is_elastic) = (listeners.reach.clone(), elastic.is_some());
+        let endpoint = Endpoint::new(
+            self.settings.clone(),
+            reach,
+            self.secret,
+            roster,
+            is_elastic,
+        );
         let (mut listening, visitors) = listeners.serve(&endpoint);
         let (note_sender, notes) = mpsc::unbounded_channel();
         let parts = Parts {
-            settings,
+            settings: self.settings,
             workers,
-            own_id,
-            group: u128::from_le_bytes(roster.run) as u64,
-            endpoint,
-            states,
-            user_runtime,
+            own_seat,
+            group,
+            is_elastic,
+            endpoint: endpoint.clone(),
+            states: self.states,
+            user_runtime: self.user_runtime,
             notes: note_sender,
         };
         let hub = Hub::start(parts).map_err(JoinError::System)?;
+        let membership = elastic.map(|arrived| Membership::new(arrived, hub.clone(), endpoint));
         listening.spawn(hub.clone().receive_visitors(visitors));
-        Ok((
-            Duties {
-                hub,
-                notes,
-                listening,
-                doorman,
-                server,
-            },
-            address,
-        ))
+        Ok(Duties {
+            hub,
+            notes,
+            listening,
+            doorman,
+            server: None,
+            membership,
+        })
     }
 
     /// Also gives the host at which the store was sought.

@@ -2,27 +2,30 @@
 
 use std::sync::Arc;
 
-use rpc_store::StoreServer;
+use rpc_store::{Status, StoreServer};
 use tokio::runtime::Handle;
 use tokio::sync::{Notify, mpsc, watch};
 use tokio::task::JoinSet;
 
 use super::conclude::conclude;
+use super::elastic::Membership;
 use super::runtime::OwnRuntime;
 use crate::call::Hub;
 use crate::error::ShutdownError;
-use crate::id::WorkerId;
+use crate::id::Seat;
 use crate::peer::Note;
 use crate::rref;
 
 /// What a joined agent keeps going.
 pub(super) struct Duties {
     pub(super) hub: Arc<Hub>,
-    pub(super) notes: mpsc::UnboundedReceiver<(WorkerId, Note)>,
+    pub(super) notes: mpsc::UnboundedReceiver<(Seat, Note)>,
     pub(super) listening: JoinSet<()>,
     /// Turns surplus workers away, on a store that outlives the group.
     pub(super) doorman: JoinSet<()>,
     pub(super) server: Option<StoreServer>,
+    /// That of an elastic group.
+    pub(super) membership: Option<Membership>,
 }
 
 /// Also covers a join that is given up just as it succeeds.
@@ -76,8 +79,15 @@ impl Duties {
     async fn live(mut self, arrived: &Notify) -> Result<(), ShutdownError> {
         let hub = self.hub.clone();
         let graceful = async {
-            arrived.notified().await;
-            conclude(&hub, &mut self.notes).await
+            let Some(membership) = &mut self.membership else {
+                arrived.notified().await;
+                return conclude(&hub, &mut self.notes).await;
+            };
+            tokio::select! {
+                () = arrived.notified() => membership.drain().await,
+                _ = membership.follow() => {}
+            }
+            Vec::new()
         };
         let lost = tokio::select! {
             biased;
@@ -92,24 +102,24 @@ impl Duties {
         }
         hub.stop(lost.as_deref());
         self.listening.shutdown().await;
+        if let Some(mut membership) = self.membership.take() {
+            membership.announce(Status::Left).await;
+        }
         hub.close().await;
         if let Some(server) = self.server.take() {
             server.close().await;
         }
 
         let lost = lost.ok_or(ShutdownError::Stopped)?;
-        let workers: Vec<_> = hub
-            .workers()
-            .filter(|worker| lost.contains(&worker.id()))
-            .cloned()
-            .collect();
+        let members = hub
+            .members()
+            .into_iter()
+            .filter(|(seat, _)| lost.contains(seat));
+        let cause = |(seat, info)| (info, hub.standing(seat).cause_of_loss());
+        let (workers, causes): (Vec<_>, _) = members.map(cause).unzip();
         if workers.is_empty() {
             Ok(())
         } else {
-            let causes = workers
-                .iter()
-                .map(|worker| hub.standing(worker.id()).cause_of_loss())
-                .collect();
             Err(ShutdownError::Lost { workers, causes })
         }
     }

@@ -2,7 +2,8 @@
 
 mod builder;
 mod conclude;
-mod devices;
+mod elastic;
+mod fixed;
 mod join;
 mod life;
 mod runtime;
@@ -15,7 +16,7 @@ pub use builder::AgentBuilder;
 use serde::de::DeserializeOwned;
 
 use self::life::Life;
-use crate::call::{Call, Hub, LinkStatus, Origin, Reply, block_on};
+use crate::call::{Call, Hub, LinkStatus, Origin, Reply, WorkerEvents, block_on};
 use crate::device::{Device, DeviceMap, Storage};
 use crate::error::{CallError, CallErrorKind, ShutdownError};
 use crate::id::{ToWorker, WorkerInfo};
@@ -56,9 +57,15 @@ impl Agent {
         self.0.hub.info()
     }
 
-    /// Every worker that joined the group, by id.
+    /// By id: every worker of a fixed group, or those that are in an elastic one now.
     pub fn workers(&self) -> Vec<WorkerInfo> {
-        self.0.hub.workers().cloned().collect()
+        let members = self.0.hub.members().into_iter();
+        members.map(|(_, info)| info).collect()
+    }
+
+    /// Who joins, leaves and dies from now on, after a `Joined` for each worker that is there.
+    pub fn events(&self) -> WorkerEvents {
+        self.0.hub.events()
     }
 
     /// The worker with this name or id.
@@ -106,6 +113,8 @@ impl Agent {
     }
 
     /// Waits until there is a link to a worker, and a call to it would not be queued. Cancel-safe.
+    ///
+    /// In an elastic group it first waits, with no limit, until such a worker is there.
     pub async fn ready(&self, to: impl ToWorker) -> Result<(), CallError> {
         self.0.hub.ready(to.to_worker(), None).await
     }
@@ -133,6 +142,9 @@ impl Agent {
     crate::rref::worker_methods!();
 
     /// Goes on serving until every worker has called this and no call is left anywhere, and then stops.
+    ///
+    /// In an elastic group it waits for no other worker: it stops new calls from coming, and ends once
+    /// its own calls have.
     ///
     /// It has no time limit, but does not wait for dead workers: it reports them. If the future is
     /// dropped after its first poll, the shutdown goes on.

@@ -11,7 +11,7 @@ use super::hub::{Hub, Peer, PeerState};
 use super::session::Session;
 use super::slot::Slot;
 use crate::error::CallErrorKind;
-use crate::id::WorkerId;
+use crate::id::{Seat, WorkerKey};
 use crate::link::{DialError, Endpoint, Ends, Offer, Verdict, Visitor};
 use crate::peer::{Note, Standing};
 use crate::wire::{Frame, Kind};
@@ -39,7 +39,7 @@ pub(super) fn fail_all(
 impl Hub {
     pub(super) fn link_to_self(self: &Arc<Self>) {
         self.install(
-            &self.peers[self.own_id.index()],
+            self.at(self.own_seat),
             &Offer::default(),
             Endpoint::loopback(),
             true,
@@ -62,16 +62,16 @@ impl Hub {
     }
 
     /// The name of the link to `worker`, which from now on is dialled until it answers or is dead.
-    pub(crate) fn keep_linked(self: &Arc<Self>, worker: WorkerId) -> Option<u64> {
-        let peer = &self.peers[worker.index()];
+    pub(crate) fn keep_linked(self: &Arc<Self>, worker: Seat) -> Option<u64> {
+        let peer = self.peer(WorkerKey::Seat(worker))?;
         let mut state = peer.state.lock();
         state.insists = true;
         self.want_link(peer, &mut state);
         state.session.as_ref().map(|session| session.name)
     }
 
-    pub(crate) fn send_note(&self, worker: WorkerId, note: Note) {
-        if let Some(session) = self.peers[worker.index()].session() {
+    pub(crate) fn send_note(&self, worker: Seat, note: Note) {
+        if let Some(session) = self.at(worker).session() {
             session.signal(Frame::control(Kind::Census, 0, &note));
         }
     }
@@ -90,11 +90,7 @@ impl Hub {
                 }
                 Offer::new(state.last_link)
             };
-            let outcome = timeout(
-                ATTEMPT,
-                self.endpoint.dial(peer.info.id(), offer, &peer.turn),
-            )
-            .await;
+            let outcome = timeout(ATTEMPT, self.endpoint.dial(peer.seat, offer, &peer.turn)).await;
             match outcome
                 .unwrap_or_else(|_| Err(DialError::Interrupted("it does not answer".to_owned())))
             {
@@ -149,9 +145,11 @@ impl Hub {
     }
 
     async fn receive(self: Arc<Self>, visitor: Visitor) {
-        let (peer, offer) = (&self.peers[visitor.peer.index()], visitor.offer.clone());
+        // In an elastic group, a worker of this process can dial before the store has told of it.
+        self.until(|| visitor.peer.index() < self.seats()).await;
+        let (peer, offer) = (self.at(visitor.peer), visitor.offer.clone());
         // If both are offering, the lower id's offer stands. That side never waits, so neither hangs.
-        let turn = match self.own_id < visitor.peer && !offer.lane {
+        let turn = match self.own_seat < visitor.peer && !offer.lane {
             true => peer.turn.try_lock().ok(),
             false => Some(peer.turn.lock().await),
         };
@@ -272,6 +270,29 @@ impl Hub {
         fail_all(slots, &kind, true);
     }
 
+    pub(crate) fn note_leaving(&self, worker: Seat) {
+        self.at(worker).state.lock().leaving = worker != self.own_seat;
+    }
+
+    /// For what the roster says of a worker, which may be this one.
+    pub(crate) fn note_gone(self: &Arc<Self>, worker: Seat, standing: Standing) {
+        match (&standing, worker == self.own_seat) {
+            (Standing::Dead(reason), true) => {
+                tracing::error!(
+                    reason,
+                    "the group has declared this worker dead, so it stops"
+                );
+                self.stop(None);
+            }
+            (_, true) => {}
+            // Its last replies may still be on the link, and its goodbye follows them.
+            (Standing::Finished, false) if self.at(worker).session().is_some() => {
+                self.note_leaving(worker)
+            }
+            (_, false) => self.part_with(self.at(worker), standing),
+        }
+    }
+
     /// Records that a peer is gone for good, and fails all calls to it.
     pub(super) fn part_with(self: &Arc<Self>, peer: &Arc<Peer>, standing: Standing) {
         let mut state = peer.state.lock();
@@ -280,9 +301,10 @@ impl Hub {
                 tracing::warn!(peer = peer.info.name(), reason, "a worker is dead");
             }
             state.standing = standing;
-            self.mourn(peer.id());
+            self.mourn(peer.seat);
         }
         drop(state);
+        self.tell_of_departure(peer);
         self.refuse_calls(peer);
         if let Some(session) = peer.session() {
             self.end_session(&session, "the peer is gone");

@@ -16,7 +16,7 @@ use super::{Call, Origin, Reply};
 use crate::clock::Moment;
 use crate::device::{Device, DeviceMap};
 use crate::error::{CallError, MissingState};
-use crate::id::{ToWorker, ValueKey, WorkerInfo};
+use crate::id::{Seat, ToWorker, ValueKey, WorkerInfo};
 use crate::wire::{Header, Metadata, Parsed, TurnMark};
 
 scoped_tls::scoped_thread_local!(static CURRENT: Served);
@@ -158,7 +158,7 @@ impl Served {
         Some(TurnMark {
             key: self.target?,
             epoch: self.request.turn.get()?.0,
-            owner: self.session.hub.own_id,
+            owner: self.session.hub.own_seat,
         })
     }
 
@@ -180,6 +180,10 @@ impl CallContext {
     /// The worker that made the call.
     pub fn caller(&self) -> &WorkerInfo {
         &self.0.session.peer.info
+    }
+
+    pub(crate) fn caller_seat(&self) -> Seat {
+        self.0.session.peer.seat
     }
 
     /// The worker that this handler runs on.

@@ -17,16 +17,17 @@ use super::handlers::Handlers;
 use super::inbox::Inbox;
 use super::lease::Leases;
 use super::refs::Refs;
+use super::roll::Roll;
 use super::session::{LinkStatus, Session};
 use super::slot::Slot;
 use super::spin::Patience;
 use super::watch::Watch;
 use crate::device::{Assignment, DeviceMap};
 use crate::error::CallErrorKind;
-use crate::id::{WorkerId, WorkerInfo, WorkerKey};
+use crate::id::{Seat, WorkerInfo, WorkerKey};
 use crate::link::{Endpoint, Ticket, Tower};
 use crate::memory::fork;
-use crate::peer::{Note, Outbox, Pulse, Standing};
+use crate::peer::{Note, Outbox, Pulse, Silence, Standing};
 use crate::settings::Settings;
 use crate::wire::Frame;
 
@@ -36,23 +37,23 @@ pub(crate) type States = FxHashMap<TypeId, Box<dyn Any + Send + Sync>>;
 /// What a hub is made from.
 pub(crate) struct Parts {
     pub(crate) settings: Settings,
+    /// By seat.
     pub(crate) workers: Vec<(WorkerInfo, Assignment)>,
-    pub(crate) own_id: WorkerId,
+    pub(crate) own_seat: Seat,
     /// Stands for this run of the group.
     pub(crate) group: u64,
+    pub(crate) is_elastic: bool,
     pub(crate) endpoint: Arc<Endpoint>,
     pub(crate) states: States,
     /// Where async handlers go on once they have had to wait.
     pub(crate) user_runtime: Handle,
-    pub(crate) notes: mpsc::UnboundedSender<(WorkerId, Note)>,
+    pub(crate) notes: mpsc::UnboundedSender<(Seat, Note)>,
 }
 
 pub(crate) struct Hub {
     pub(super) settings: Settings,
-    pub(super) own_id: WorkerId,
-    /// By id. This worker is among them.
-    pub(super) peers: Vec<Arc<Peer>>,
-    by_name: FxHashMap<Box<str>, WorkerId>,
+    pub(super) own_seat: Seat,
+    pub(super) roll: Roll,
     pub(super) endpoint: Arc<Endpoint>,
     states: States,
     pub(super) devices: Devices,
@@ -63,9 +64,11 @@ pub(crate) struct Hub {
     pub(super) handlers: Handlers,
     pub(super) leases: Leases,
     pub(super) watch: Watch,
-    pub(super) notes: mpsc::UnboundedSender<(WorkerId, Note)>,
+    pub(super) notes: mpsc::UnboundedSender<(Seat, Note)>,
     /// Set once the group is known to be done, to the workers that it lost.
-    pub(crate) verdict: OnceLock<Vec<WorkerId>>,
+    pub(crate) verdict: OnceLock<Vec<Seat>>,
+    /// Set before the peers are told that the hub stops, and `stopped` after.
+    pub(super) stopping: AtomicBool,
     pub(super) stopped: OnceLock<()>,
     /// Told when the hub stops, or any peer's link or standing changes.
     pub(crate) changed: Notify,
@@ -73,6 +76,7 @@ pub(crate) struct Hub {
 }
 
 pub(super) struct Peer {
+    pub(super) seat: Seat,
     pub(super) info: WorkerInfo,
     /// The smaller of the two workers' limits.
     pub(super) max_message_size: usize,
@@ -96,6 +100,9 @@ pub(super) struct PeerState {
     pub(super) standing: Standing,
     /// Whether our own agent has stopped.
     pub(super) stopped: bool,
+    /// Whether it has said that it leaves, and so takes only calls that are nested in others.
+    pub(super) leaving: bool,
+    pub(super) silence: Silence,
     pub(super) dialling: bool,
     /// Whether dialling goes on after any error, until there is a link or the peer counts as dead.
     pub(super) insists: bool,
@@ -124,7 +131,8 @@ impl PeerState {
 }
 
 impl Peer {
-    fn new(
+    pub(super) fn new(
+        seat: Seat,
         (info, assignment): (WorkerInfo, Assignment),
         settings: &Settings,
         endpoint: &Endpoint,
@@ -134,6 +142,8 @@ impl Peer {
             session: None,
             standing: Standing::Present,
             stopped: false,
+            leaving: false,
+            silence: Silence::default(),
             dialling: false,
             insists: false,
             last_link: 0,
@@ -145,7 +155,8 @@ impl Peer {
         Self {
             max_message_size: settings
                 .max_message_size
-                .min(endpoint.contact(info.id()).max_message_size as usize),
+                .min(endpoint.contact(seat).max_message_size as usize),
+            seat,
             info,
             map_back: assignment.from.inverse(),
             assignment,
@@ -156,11 +167,6 @@ impl Peer {
             patience: Patience::default(),
             heard: AtomicBool::new(false),
         }
-    }
-
-    #[inline]
-    pub(super) fn id(&self) -> WorkerId {
-        self.info.id()
     }
 
     #[inline]
@@ -175,8 +181,9 @@ impl Hub {
         let Parts {
             settings,
             workers,
-            own_id,
+            own_seat,
             group,
+            is_elastic,
             endpoint,
             states,
             user_runtime,
@@ -184,28 +191,23 @@ impl Hub {
         } = parts;
         let (tower, bells) = Tower::new()?;
         fork::watch();
+        let peer = |(seat, worker)| Arc::new(Peer::new(seat, worker, &settings, &endpoint));
         let hub = Arc::new(Self {
-            refs: Refs::new(group, own_id, workers.len(), user_runtime.clone()),
-            devices: Devices::new(&workers[own_id.index()].1.devices),
-            by_name: workers
-                .iter()
-                .map(|(worker, _)| (worker.name().into(), worker.id()))
-                .collect(),
-            peers: workers
-                .into_iter()
-                .map(|worker| Arc::new(Peer::new(worker, &settings, &endpoint)))
-                .collect(),
+            refs: Refs::new(group, own_seat, user_runtime.clone()),
+            devices: Devices::new(&workers[own_seat.index()].1.devices),
+            roll: Roll::new((0..).map(Seat).zip(workers).map(peer).collect(), is_elastic),
             handlers: Handlers::new(&settings),
             leases: Leases::new(tower.clone()),
             watch: Watch::new(tower, Pulse::within(settings.heartbeat_timeout)),
             settings,
-            own_id,
+            own_seat,
             endpoint,
             states,
             runtime: Handle::current(),
             user_runtime,
             notes,
             verdict: OnceLock::new(),
+            stopping: AtomicBool::new(false),
             stopped: OnceLock::new(),
             changed: Notify::new(),
             generation: fork::generation(),
@@ -225,32 +227,16 @@ impl Hub {
         &self.own().info
     }
 
+    pub(crate) fn own_seat(&self) -> Seat {
+        self.own_seat
+    }
+
     pub(super) fn own(&self) -> &Peer {
-        &self.peers[self.own_id.index()]
+        self.at(self.own_seat)
     }
 
     pub(crate) fn assignment(&self, key: WorkerKey<'_>) -> Option<&Assignment> {
         self.peer(key).map(|peer| &peer.assignment)
-    }
-
-    pub(crate) fn workers(&self) -> impl Iterator<Item = &WorkerInfo> {
-        self.peers.iter().map(|peer| &peer.info)
-    }
-
-    pub(crate) fn worker(&self, key: WorkerKey<'_>) -> Option<&WorkerInfo> {
-        self.peer(key).map(|peer| &peer.info)
-    }
-
-    #[inline]
-    pub(super) fn peer(&self, key: WorkerKey<'_>) -> Option<&Arc<Peer>> {
-        match key {
-            WorkerKey::Name(name) => self.peers.get(self.by_name.get(name)?.index()),
-            WorkerKey::Id(id) => self.peers.get(id.index()),
-        }
-    }
-
-    pub(super) fn sessions(&self) -> impl Iterator<Item = Arc<Session>> {
-        self.peers.iter().filter_map(|peer| peer.session())
     }
 
     pub(crate) fn link_status(&self, key: WorkerKey<'_>) -> Option<LinkStatus> {
@@ -282,8 +268,11 @@ impl Hub {
         &self.runtime
     }
 
-    pub(crate) fn standing(&self, worker: WorkerId) -> Standing {
-        self.peers[worker.index()].state.lock().standing.clone()
+    /// A worker that this one has yet to hear of is present.
+    pub(crate) fn standing(&self, worker: Seat) -> Standing {
+        let peer = self.peer(WorkerKey::Seat(worker));
+        peer.map(|peer| peer.state.lock().standing.clone())
+            .unwrap_or_default()
     }
 
     /// How many calls this worker has made and served, if all of them have ended.
@@ -294,7 +283,7 @@ impl Hub {
             (state.outbox.len() == 0 && state.in_doubt.is_empty())
                 .then(|| served + state.outbox.total())
         };
-        let tally: Option<u64> = self.peers.iter().map(of_peer).sum();
+        let tally: Option<u64> = self.peers().iter().map(of_peer).sum();
         tally.filter(|_| self.has_no_letters())
     }
 }

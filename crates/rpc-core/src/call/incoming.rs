@@ -3,11 +3,11 @@
 use std::sync::Arc;
 
 use parking_lot::MutexGuard;
-use serde::de::DeserializeOwned;
 use smallvec::SmallVec;
 
+use super::arrival::{Body, control, unpack};
 use super::context::{Request, Served};
-use super::courier::{Parcels, Waybill};
+use super::courier::Waybill;
 use super::function::{self, Entry};
 use super::hub::Hub;
 use super::inbox::Inbox;
@@ -15,15 +15,11 @@ use super::refs::Receiving;
 use super::serve::{Job, Responder};
 use super::session::Session;
 use crate::clock::Moment;
-use crate::device::Storage;
 use crate::error::{CallErrorKind, Failure};
-use crate::id::WorkerId;
+use crate::id::Seat;
 use crate::link::Attachments;
 use crate::peer::Standing;
-use crate::wire::{Frame, Header, Heading, Kind, Malformed, Message, Parsed};
-
-/// A frame's body, or why it is lost to its call.
-pub(super) type Body = Result<Message, CallErrorKind>;
+use crate::wire::{Frame, Header, Heading, Kind, Malformed, Parsed};
 
 /// The frames of one look at a link. A run of requests takes each lock once, and not once for each.
 pub(super) struct Intake<'a> {
@@ -68,10 +64,10 @@ impl<'a> Intake<'a> {
             // Reaching a cell can answer other calls.
             self.inbox = None;
         }
-        if let Some(cell) = makes.and_then(|key| hub.cell(key, session.peer.id())) {
+        if let Some(cell) = makes.and_then(|key| hub.cell(key, session.peer.seat)) {
             responder.make(cell, function.map_or("", |function| function.name));
         }
-        let cell = target.map(|key| hub.cell(key, session.peer.id()));
+        let cell = target.map(|key| hub.cell(key, session.peer.seat));
         let is_whole =
             !frame.header.has(Header::CARGO) && (target.is_none() || session.convoys.are_none());
         match (function, attachments, cell) {
@@ -200,12 +196,12 @@ impl Hub {
             }
             Kind::Census => self.with_body(session, frame, attachments, |hub, session, note| {
                 // Nobody listens only once the agent has stopped.
-                let _ = hub.notes.send((session.peer.info.id(), control(note)?));
+                let _ = hub.notes.send((session.peer.seat, control(note)?));
                 Ok(())
             }),
             Kind::Goodbye => {
                 self.with_body(session, frame, attachments, |hub, session, verdict| {
-                    let verdict: Option<Vec<WorkerId>> = control(verdict)?;
+                    let verdict: Option<Vec<Seat>> = control(verdict)?;
                     let standing = verdict.map_or(Standing::Left, |lost| {
                         hub.verdict.get_or_init(|| lost);
                         Standing::Finished
@@ -224,7 +220,7 @@ impl Hub {
                 Ok(())
             }),
             Kind::Read => {
-                self.letter_was_read(session.peer.id(), id);
+                self.letter_was_read(session.peer.seat, id);
                 Ok(())
             }
             Kind::Taken => session.take_receipt(id),
@@ -238,87 +234,4 @@ impl Hub {
             Kind::Heartbeat => Ok(()),
         }
     }
-
-    /// Calls `then` with the frame's body: now, or once its attachments and parcels have come.
-    #[inline]
-    fn with_body(
-        self: &Arc<Self>,
-        session: &Arc<Session>,
-        frame: &Parsed<'_>,
-        attachments: Attachments,
-        then: impl FnOnce(&Arc<Self>, &Arc<Session>, Body) -> Result<(), Malformed> + Send + 'static,
-    ) -> Result<(), Malformed> {
-        match attachments {
-            Attachments::Here(storages) if !frame.header.has(Header::CARGO) => {
-                then(self, session, unpack(frame.body, storages, Ok(Vec::new()))?)
-            }
-            attachments => {
-                await_body(session, frame, attachments, Box::new(then));
-                Ok(())
-            }
-        }
-    }
-}
-
-type Then = dyn FnOnce(&Arc<Hub>, &Arc<Session>, Body) -> Result<(), Malformed> + Send;
-
-fn await_body(
-    session: &Arc<Session>,
-    frame: &Parsed<'_>,
-    attachments: Attachments,
-    then: Box<Then>,
-) {
-    let (header, body, own) = (frame.header, frame.body.to_vec(), session.clone());
-    let receiving = match header.has(Header::REFERENCES) {
-        true => match Receiving::begin(session, Waybill::of(&header)) {
-            None => return,
-            receiving => receiving,
-        },
-        false => None,
-    };
-    let finish = move |storages: Option<Vec<Storage>>, parcels: Parcels| {
-        let body = match storages {
-            Some(storages) => unpack(&body, storages, parcels),
-            None if own.has_ended() => return,
-            // Or else it was withdrawn, and then its caller no longer listens.
-            None => Ok(Err(CallErrorKind::OutOfMemory(
-                "its receiver could not allocate the message's tensors".to_owned(),
-            ))),
-        };
-        let delivered = body.and_then(|mut body| {
-            if let (Ok(message), Some(receiving)) = (&mut body, receiving) {
-                receiving.adopt(message)?;
-            }
-            then(&own.hub, &own, body)
-        });
-        if let Err(error) = delivered {
-            own.hub.end_session(&own, &error.to_string());
-        }
-    };
-    let runtime = session.hub.runtime.clone();
-    let with_parcels = move |parcels| match attachments {
-        Attachments::Here(storages) => finish(Some(storages), parcels),
-        Attachments::Coming(coming) => {
-            runtime.spawn(async move { finish(coming.await.ok(), parcels) });
-        }
-    };
-    match header.has(Header::PARCELS) {
-        true => session.expect_parcels(Waybill::of(&header), with_parcels),
-        false => with_parcels(Ok(Vec::new())),
-    }
-}
-
-#[inline]
-fn unpack(body: &[u8], storages: Vec<Storage>, parcels: Parcels) -> Result<Body, Malformed> {
-    match parcels {
-        Ok(mut parcels) => Ok(Message::unpack(body, storages, &mut parcels)?.map_err(Into::into)),
-        Err(why) => Ok(Err(why)),
-    }
-}
-
-/// Decodes a value of the protocol's own.
-pub(super) fn control<T: DeserializeOwned>(body: Body) -> Result<T, Malformed> {
-    body.ok()
-        .and_then(|message| message.decode().ok())
-        .ok_or(Malformed("a control message cannot be read"))
 }

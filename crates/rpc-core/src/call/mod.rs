@@ -3,16 +3,17 @@
 //! A [`Hub`] is the inside of an agent. The files here each add one job to it:
 //!
 //! - making a call: `request` → `origin` → `outgoing` → `reply`
-//! - serving one: `incoming` → `handlers` → `shift` → `serve`, with `inbox`, `congestion`, `function`,
+//! - serving one: `incoming` → `arrival` → `handlers` → `shift` → `serve`, with `inbox`, `congestion`, `function`,
 //!   `invocation` and `context`
 //! - values behind references: `refs`
-//! - links: `connect` opens and ends a `session`, and `watch` is the I/O thread
+//! - links: the `roll` has the peers, `connect` opens and ends a `session`, and `watch` is the I/O thread
 //! - tensors on devices: `devices` has their streams, and the `courier` carries them
 //! - waiting without sleeping: `spin`, `turns` and `lease`
 //!
 //! Locks are taken in this order: a link's reader, then any one of the others. None is held while
 //! user code runs.
 
+mod arrival;
 mod congestion;
 mod connect;
 mod context;
@@ -30,6 +31,7 @@ mod outgoing;
 mod refs;
 mod reply;
 mod request;
+mod roll;
 mod serve;
 mod session;
 mod shift;
@@ -53,6 +55,7 @@ pub use refs::{Encoder, Mode, Value};
 pub use reply::Reply;
 pub use request::Call;
 pub(crate) use request::{Options, option_methods};
+pub use roll::{WorkerEvent, WorkerEvents};
 pub(crate) use serve::panicked;
 pub use session::LinkStatus;
 pub(crate) use shift::block_on;

@@ -83,7 +83,7 @@ impl Origin<'_> {
             let why = CallErrorKind::UnknownWorker.in_making(&call.function, &to.to_string());
             return self.own(Err(why));
         };
-        let hold = Hold::new(self.hub, peer.id());
+        let hold = Hold::new(self.hub, peer.seat);
         let making = || Making {
             hold: hold.clone(),
             function: call.function.clone(),
@@ -93,7 +93,10 @@ impl Origin<'_> {
             makes: Some(hold.key),
             when_full: WhenFull::Fail,
         };
-        let (to, slot) = (WorkerKey::Id(hold.owner), Slot::Making(Box::new(making())));
+        let (to, slot) = (
+            WorkerKey::Seat(hold.owner),
+            Slot::Making(Box::new(making())),
+        );
         let started = self.with_parent(|parent| {
             let options = &mut call.options;
             (self.hub).start_call(
@@ -119,7 +122,7 @@ impl Origin<'_> {
     }
 
     fn own(self, outcome: Result<Value, CallErrorKind>) -> Arc<Hold> {
-        let (hub, own) = (self.hub, self.hub.own_id);
+        let (hub, own) = (self.hub, self.hub.own_seat);
         let hold = Hold::new(hub, own);
         if hub.is_inherited() {
             // Its reaper's lock may be held for ever.
@@ -142,7 +145,7 @@ impl Hold {
     pub(crate) fn call<T>(self: &Arc<Self>, call: Call<T>) -> Reply<T> {
         let target = Some(self);
         (self.origin()).send(
-            WorkerKey::Id(self.owner),
+            WorkerKey::Seat(self.owner),
             call,
             Aim {
                 target,
@@ -154,6 +157,6 @@ impl Hold {
     /// Calls a method of the value, whose result stays beside it.
     pub(crate) fn remote<T>(self: &Arc<Self>, call: Call<T>) -> Arc<Self> {
         self.origin()
-            .make(WorkerKey::Id(self.owner), call, Some(self))
+            .make(WorkerKey::Seat(self.owner), call, Some(self))
     }
 }

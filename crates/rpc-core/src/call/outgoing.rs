@@ -16,7 +16,7 @@ use super::slot::Slot;
 use crate::clock::Moment;
 use crate::device::DeviceMap;
 use crate::error::{CallError, CallErrorKind};
-use crate::id::{ValueKey, WorkerId, WorkerKey};
+use crate::id::{Seat, ValueKey, WorkerKey};
 use crate::link::{Pace, Ticket};
 use crate::memory::Buffer;
 use crate::peer::{Abandoned, Account, Admission, Departure, NewCall, Outbox};
@@ -71,7 +71,7 @@ impl Hub {
         parent: Option<&Served>,
         aim: Aim<'_>,
         slot: Slot,
-    ) -> Result<(WorkerId, u64), CallErrorKind> {
+    ) -> Result<(Seat, u64), CallErrorKind> {
         let peer = self.callee(to)?;
         // In a run of calls the clock is a twentieth of their cost, and a long default needs no precision.
         let rough = options.timeout.is_none()
@@ -120,6 +120,7 @@ impl Hub {
             group: self.refs.group,
             map: match heading.metadata.device_map() {
                 Some(map) => self.checked(map, peer)?,
+                None if peer.assignment.is_misfit => self.checked(&peer.assignment.to, peer)?,
                 None => &peer.assignment.to,
             },
         };
@@ -140,7 +141,8 @@ impl Hub {
             (frame.parcels.iter_mut()).try_for_each(Parcel::snapshot_foreign)?;
             state = peer.state.lock();
         }
-        if let Some(refusal) = state.refusal() {
+        let too_late = (state.leaving && parent.is_none()).then_some(CallErrorKind::PeerLeft);
+        if let Some(refusal) = state.refusal().or(too_late) {
             drop(state);
             return Err(refusal);
         }
@@ -173,10 +175,10 @@ impl Hub {
             }
         };
         self.watch.wake_by(deadline, now);
-        Ok((peer.id(), id))
+        Ok((peer.seat, id))
     }
 
-    /// A call's own map, if both workers use all of its devices.
+    /// A call's map, if both workers use all of its devices.
     #[cold]
     fn checked<'a>(&self, map: &'a DeviceMap, peer: &Peer) -> Result<&'a DeviceMap, CallErrorKind> {
         let mut ends = map.iter().flat_map(|(a, b)| [(self.own(), a), (peer, b)]);
@@ -371,6 +373,11 @@ impl Hub {
         to: WorkerKey<'_>,
         enough: impl Fn(&PeerState) -> bool,
     ) -> Result<Arc<Session>, CallErrorKind> {
+        if self.is_elastic() && !self.is_inherited() {
+            let has_come = |peer: &Arc<Peer>| peer.state.lock().refusal().is_none();
+            self.until(|| self.is_stopped() || self.peer(to).is_some_and(has_come))
+                .await;
+        }
         let peer = self.callee(to)?;
         let failed_dials = peer.state.lock().failed_dials;
         loop {

@@ -22,7 +22,7 @@ use super::turns::{self, Yielded};
 use super::{Call, Origin, shift};
 use crate::clock::Moment;
 use crate::error::{CallError, CallErrorKind};
-use crate::id::{WorkerId, WorkerKey};
+use crate::id::{Seat, WorkerKey};
 
 /// From this many calls in flight on, they count as a stream.
 const STREAM: usize = 16;
@@ -41,7 +41,7 @@ pub struct Reply<T> {
 
 struct Pending {
     hub: Arc<Hub>,
-    peer: WorkerId,
+    peer: Seat,
     id: u64,
     slot: Awaited,
     phase: Phase,
@@ -57,7 +57,7 @@ enum Phase {
 
 impl Pending {
     #[inline]
-    fn new(hub: Arc<Hub>, peer: WorkerId, id: u64, slot: Awaited) -> Self {
+    fn new(hub: Arc<Hub>, peer: Seat, id: u64, slot: Awaited) -> Self {
         Self {
             hub,
             peer,
@@ -69,7 +69,7 @@ impl Pending {
     }
 
     fn peer(&self) -> &Peer {
-        &self.hub.peers[self.peer.index()]
+        self.hub.at(self.peer)
     }
 
     #[inline]
@@ -113,7 +113,7 @@ impl Pending {
     #[inline]
     fn spin(&mut self, slice: Option<Duration>) {
         let phase = std::mem::replace(&mut self.phase, Phase::Asleep);
-        let (hub, peer, start) = (&self.hub, &self.hub.peers[self.peer.index()], Moment::now());
+        let (hub, peer, start) = (&self.hub, self.hub.at(self.peer), Moment::now());
         let (session, in_flight) = {
             let state = peer.state.lock();
             (state.session.clone(), state.outbox.len())

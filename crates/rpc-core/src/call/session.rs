@@ -76,7 +76,7 @@ impl Session {
     ) -> Self {
         let (ended, polled, last_frame, last_job, batching) = Default::default();
         let fallbacks = hub.endpoint.fallbacks(offer);
-        let bell = hub.watch.bell(peer.info.id());
+        let bell = hub.watch.bell(peer.seat);
         let (link, handoff) = (ends.link, Handoff::new(ends.reader, bell));
         Self {
             name: offer.link,

@@ -1,11 +1,12 @@
 //! Stopping a hub: first its calls and handlers, and then its links and threads.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use super::context::Served;
 use super::hub::{Hub, Peer};
-use crate::id::WorkerId;
+use crate::id::Seat;
 use crate::wire::{Frame, Kind};
 
 /// How long peers have to hang up after a goodbye. Closing first could lose it on the way.
@@ -17,15 +18,21 @@ impl Hub {
         self.stopped.get().is_some()
     }
 
+    pub(super) fn is_stopping(&self) -> bool {
+        self.stopping.load(SeqCst)
+    }
+
     /// Fails this worker's calls, cancels its handlers and tells its peers. It does not wait.
     ///
     /// `verdict` is the workers that the group lost, if the group is done.
-    pub(crate) fn stop(self: &Arc<Self>, verdict: Option<&[WorkerId]>) {
+    pub(crate) fn stop(self: &Arc<Self>, verdict: Option<&[Seat]>) {
         if self.is_inherited() {
             return;
         }
         self.stopped.get_or_init(|| {
-            for peer in &self.peers {
+            self.stopping.store(true, SeqCst);
+            self.end_events();
+            for peer in self.peers().iter() {
                 peer.state.lock().stopped = true;
                 self.refuse_calls(peer);
             }
@@ -33,7 +40,7 @@ impl Hub {
             self.sessions()
                 .for_each(|session| session.signal(Frame::control(Kind::Goodbye, 0, &verdict)));
         });
-        self.peers
+        self.peers()
             .iter()
             .for_each(|peer| self.cancel_served(peer, |_| true));
         for session in self.sessions() {

@@ -13,10 +13,10 @@ use super::lease::{Finding, TICK};
 use super::session::{Seen, Session};
 use crate::clock::Moment;
 use crate::error::CallErrorKind;
-use crate::id::WorkerId;
+use crate::id::Seat;
 use crate::link::{Bell, BellListener, Handoff, Tower};
 use crate::memory::{self, pool::Keeper};
-use crate::peer::{Pulse, Silence, Standing};
+use crate::peer::{Pulse, Standing};
 use crate::wire::{Frame, Kind};
 
 /// Deadlines are found by a scan, so that a call costs no timer. Scans are this far apart for each
@@ -46,7 +46,7 @@ impl Watch {
         }
     }
 
-    pub(super) fn bell(&self, worker: WorkerId) -> Bell {
+    pub(super) fn bell(&self, worker: Seat) -> Bell {
         self.tower.bell(worker.index())
     }
 
@@ -79,7 +79,6 @@ impl Hub {
 
     fn keep_watch(self: &Arc<Self>, mut bells: BellListener) {
         let (watch, keeper) = (&self.watch, Keeper::new());
-        let mut silences: Vec<_> = self.peers.iter().map(|_| Silence::default()).collect();
         let mut now = Moment::now();
         let (mut next_tick, mut next_beat, mut next_scan) =
             (Moment::NEVER, now + watch.pulse.period, now);
@@ -94,7 +93,7 @@ impl Hub {
             };
             let alarm = || Moment(watch.alarm.load(SeqCst)).max(next_scan);
             for number in bells.wait(alarm().min(next_tick).min(next_beat).since(Moment::now())) {
-                if let Some(session) = self.peers[number].session() {
+                if let Some(session) = self.at(Seat(number as u32)).session() {
                     self.read(&session, Moment::now(), Handoff::answer);
                 }
             }
@@ -109,10 +108,8 @@ impl Hub {
                 next_tick = Moment::NEVER;
             }
             if now >= next_beat {
-                self.peers
-                    .iter()
-                    .zip(&mut silences)
-                    .for_each(|(peer, silence)| self.beat(peer, silence, now));
+                self.peers().iter().for_each(|peer| self.beat(peer, now));
+                self.forget_the_gone();
                 self.handlers.shrink();
                 self.shrink_ledger();
                 self.report_long_waits(now);
@@ -127,7 +124,7 @@ impl Hub {
         // First, so that a call which this scan misses sets the alarm itself.
         self.watch.alarm.store(Moment::NEVER.0, SeqCst);
         let (mut next, mut count) = (Moment::NEVER, 0);
-        for peer in &self.peers {
+        for peer in self.peers().iter() {
             let state = peer.state.lock();
             let (overdue, earliest) = state.outbox.overdue(now);
             (next, count) = (next.min(earliest), count + state.outbox.len());
@@ -182,7 +179,7 @@ impl Hub {
     }
 
     /// Checks on one peer, shows it that we are alive, and tidies what is kept for it.
-    fn beat(self: &Arc<Self>, peer: &Arc<Peer>, silence: &mut Silence, now: Moment) {
+    fn beat(self: &Arc<Self>, peer: &Arc<Peer>, now: Moment) {
         let mut state = peer.state.lock();
         state.outbox.shrink();
         let (session, dialling) = (state.session.clone(), state.dialling);
@@ -191,11 +188,12 @@ impl Hub {
         if let Some(session) = &session {
             session.link.age(now);
         }
-        if peer.info.id() == self.own_id {
+        if peer.seat == self.own_seat {
             return;
         }
         let heard = peer.heard.swap(false, Relaxed) || session.is_none() && !dialling;
-        if silence.check(heard, self.watch.pulse) {
+        let is_silent = peer.state.lock().silence.check(heard, self.watch.pulse);
+        if is_silent {
             let limit = self.settings.heartbeat_timeout;
             let reason = match session {
                 Some(_) => format!("it gave no sign of life within {limit:?}"),

@@ -33,6 +33,48 @@ impl Wishes {
             maps: by_pairs.into_iter().collect(),
         }
     }
+
+    fn map_for(&self, peer: &str) -> DeviceMap {
+        let found = self
+            .maps
+            .iter()
+            .find(|(_, peers)| peers.iter().any(|name| name == peer));
+        found
+            .and_then(|(pairs, _)| DeviceMap::new(pairs.iter().copied()).ok())
+            .unwrap_or_default()
+    }
+
+    /// Checks these wishes against the `members` of an elastic group, and lists the devices that this
+    /// worker will use. Maps for workers that have not come are checked as far as they can be.
+    pub(crate) fn settle_among(
+        mut self,
+        name: &str,
+        members: Vec<(&str, Self)>,
+    ) -> Result<Self, JoinError> {
+        let mut group = vec![(name, self.clone())];
+        for (member, mut wishes) in members.into_iter().filter(|(member, _)| *member != name) {
+            wishes.maps = vec![(wishes.map_for(name).into(), vec![name.to_owned()])];
+            group.push((member, wishes));
+        }
+        let known: BTreeSet<_> = group.iter().map(|(name, _)| *name).collect();
+        let peers = self
+            .maps
+            .iter()
+            .flat_map(|(_, peers)| peers)
+            .map(String::as_str);
+        group.extend(
+            peers
+                .filter(|peer| !known.contains(peer))
+                .map(|peer| (peer, Self::default())),
+        );
+        let devices = Assignment::settle(&group, 0)?.swap_remove(0).devices;
+        self.listed = Some(devices.into_iter().collect());
+        Ok(self)
+    }
+
+    pub(crate) fn listed(&self) -> BTreeSet<Device> {
+        self.listed.iter().flatten().copied().collect()
+    }
 }
 
 /// The devices of one worker of the group, as one agent sees them.
@@ -44,6 +86,8 @@ pub(crate) struct Assignment {
     pub(crate) to: DeviceMap,
     /// For its calls to the agent.
     pub(crate) from: DeviceMap,
+    /// Whether `to` has a target that it does not use, as it can if it joined an elastic group later.
+    pub(crate) is_misfit: bool,
 }
 
 impl Assignment {
@@ -77,7 +121,7 @@ impl Assignment {
                     for (user, device) in ends.filter(|&(_, device)| device != Device::CPU) {
                         if all[user].devices.insert(device) && group[user].1.listed.is_some() {
                             let problem = format!(
-                                "its device list lacks {device}, which the map of {name:?} for {peer:?} uses"
+                                "its device list lacks {device}, which the map of {name:?} for {peer:?} uses; see AgentBuilder::devices"
                             );
                             return Err(fault(user, problem));
                         }
@@ -92,6 +136,22 @@ impl Assignment {
             }
         }
         Ok(all)
+    }
+
+    /// That of `peer`, as `own` sees it, when both have listed their devices.
+    pub(crate) fn between(own: (&str, &Wishes), peer: (&str, &Wishes)) -> Self {
+        let mut assignment = Self {
+            devices: peer.1.listed(),
+            to: own.1.map_for(peer.0),
+            from: peer.1.map_for(own.0),
+            is_misfit: false,
+        };
+        let is_misfit = assignment
+            .to
+            .iter()
+            .any(|(_, target)| !assignment.has(target));
+        assignment.is_misfit = is_misfit;
+        assignment
     }
 
     pub(crate) fn has(&self, device: Device) -> bool {

@@ -10,4 +10,4 @@ pub use address::Address;
 pub use device::{Device, DeviceList, DeviceMaps, MalformedDevice};
 pub use transport::{Transport, Transports};
 pub(crate) use value::ValueKey;
-pub use worker::{ToWorker, WorkerId, WorkerInfo, WorkerKey};
+pub use worker::{Seat, ToWorker, WorkerId, WorkerInfo, WorkerKey};

@@ -9,13 +9,26 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct WorkerId(pub u32);
 
-impl WorkerId {
+impl fmt::Display for WorkerId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+/// Stands for one life of one worker. In a fixed group it is that worker's id. In an elastic one, where
+/// ids pass to successors, it is its place among all arrivals.
+#[doc(hidden)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Seat(pub(crate) u32);
+
+impl Seat {
+    #[inline]
     pub(crate) fn index(self) -> usize {
         self.0 as usize
     }
 }
 
-impl fmt::Display for WorkerId {
+impl fmt::Display for Seat {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.0.fmt(f)
     }
@@ -58,6 +71,8 @@ pub enum WorkerKey<'a> {
     Name(&'a str),
     /// The worker with this id.
     Id(WorkerId),
+    #[doc(hidden)]
+    Seat(Seat),
 }
 
 impl fmt::Display for WorkerKey<'_> {
@@ -65,6 +80,7 @@ impl fmt::Display for WorkerKey<'_> {
         match self {
             Self::Name(name) => f.write_str(name),
             Self::Id(id) => id.fmt(f),
+            Self::Seat(seat) => seat.fmt(f),
         }
     }
 }

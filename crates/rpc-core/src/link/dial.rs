@@ -14,7 +14,7 @@ use super::pipe::Pipe;
 use super::route::{self, patiently};
 use super::visitor::{Connection, Visitor};
 use super::{ByteStream, Ends, listeners, local, tcp};
-use crate::id::{Transport, WorkerId};
+use crate::id::{Seat, Transport};
 
 /// The offer carries why each better transport failed, and a carrier's error may be of any length.
 const MAX_REASON: usize = 512;
@@ -84,7 +84,7 @@ async fn read_answer(stream: &mut impl ByteStream) -> Result<(), DialError> {
 /// One attempt to open a link.
 struct Dial<'a> {
     endpoint: &'a Arc<Endpoint>,
-    peer: WorkerId,
+    peer: Seat,
     offer: Offer,
     turn: &'a Mutex<()>,
 }
@@ -98,7 +98,7 @@ impl Endpoint {
     /// was accepted.
     pub(crate) async fn dial<'a>(
         self: &'a Arc<Self>,
-        peer: WorkerId,
+        peer: Seat,
         offer: Offer,
         turn: &'a Mutex<()>,
     ) -> Result<(Opened<'a>, Offer), DialError> {
@@ -181,7 +181,7 @@ impl Endpoint {
 
 impl<'a> Dial<'a> {
     fn incarnation(&self) -> [u8; 16] {
-        self.endpoint.credentials.roster.members[self.peer.index()].incarnation
+        self.endpoint.credentials.members[self.peer.index()].incarnation
     }
 
     async fn local(&self) -> Result<Option<Opened<'a>>, DialError> {
@@ -190,7 +190,7 @@ impl<'a> Dial<'a> {
         };
         let turn = self.turn.lock().await;
         let ((ours, theirs), (answer, verdict)) = (local::pair(), oneshot::channel());
-        let peer = WorkerId(self.endpoint.credentials.roster.own_id);
+        let peer = self.endpoint.credentials.own;
         // If the door is shut the visitor is dropped, and with it the answer.
         let _ = door.send(Visitor {
             peer,

@@ -1,19 +1,20 @@
 //! What a worker knows of how to reach the others.
 
 use std::collections::BTreeMap;
-use std::io;
 use std::sync::Arc;
 
-use rpc_store::{Roster, Secret};
+use rpc_store::{Member, Roster, Secret};
 use tokio::runtime::Handle;
+use tokio::sync::Notify;
 
 use super::carrier::Carrier;
 use super::handshake::{Credentials, Offer};
 use super::lanes::Setup;
 use super::route::Route;
 use super::{Ends, local};
+use crate::device::Wishes;
 use crate::error::JoinError;
-use crate::id::{Transport, WorkerId};
+use crate::id::{Seat, Transport};
 use crate::settings::Settings;
 
 /// What a worker publishes in the roster.
@@ -31,7 +32,26 @@ pub(crate) struct Contact {
     pub(super) shared_memory_size: u64,
     /// Its device list and maps, as MessagePack.
     #[prost(bytes, tag = "5")]
-    pub(crate) devices: Vec<u8>,
+    pub(super) devices: Vec<u8>,
+}
+
+impl Contact {
+    /// One that cannot be read offers no link.
+    pub(crate) fn of(member: &Member) -> Self {
+        prost::Message::decode(&member.contact[..]).unwrap_or_default()
+    }
+
+    pub(crate) fn wishes(&self) -> Wishes {
+        rmp_serde::from_slice(&self.devices).unwrap_or_default()
+    }
+
+    pub(crate) fn encode_with(&self, wishes: &Wishes) -> Vec<u8> {
+        let devices = rmp_serde::to_vec(wishes).expect("names can be encoded");
+        prost::Message::encode_to_vec(&Self {
+            devices,
+            ..self.clone()
+        })
+    }
 }
 
 /// The ways in which a worker can dial.
@@ -73,7 +93,8 @@ impl Reach {
 /// A worker's means to open links, once it knows its group.
 pub(crate) struct Endpoint {
     pub(super) credentials: Credentials,
-    pub(super) contacts: Vec<Contact>,
+    /// By seat.
+    contacts: boxcar::Vec<Contact>,
     pub(super) settings: Settings,
     pub(super) reach: Reach,
     pub(super) runtime: Handle,
@@ -86,25 +107,44 @@ impl Endpoint {
         reach: Reach,
         secret: Secret,
         roster: Roster,
-    ) -> io::Result<Arc<Self>> {
-        let contacts = roster
-            .members
-            .iter()
-            .map(|member| prost::Message::decode(&member.contact[..]));
-        let contacts = contacts
-            .collect::<Result<_, _>>()
-            .map_err(io::Error::other)?;
-        let credentials = Credentials { secret, roster };
-        Ok(Arc::new(Self {
-            credentials,
-            contacts,
+        is_elastic: bool,
+    ) -> Arc<Self> {
+        Arc::new(Self {
+            contacts: roster.members.iter().map(Contact::of).collect(),
+            credentials: Credentials {
+                secret,
+                run: roster.run,
+                own: Seat(roster.own_id),
+                members: roster.members.into_iter().collect(),
+                grown: is_elastic.then(Notify::new),
+            },
             settings,
             reach,
             runtime: Handle::current(),
-        }))
+        })
     }
 
-    pub(crate) fn contact(&self, worker: WorkerId) -> &Contact {
+    /// Gives the next seat of an elastic group to `member`.
+    pub(crate) fn add(&self, member: Member) {
+        self.contacts.push(Contact::of(&member));
+        self.credentials.members.push(member);
+        self.credentials
+            .grown
+            .iter()
+            .for_each(Notify::notify_waiters);
+    }
+
+    /// Whether this worker listens where another did, which therefore no longer does.
+    pub(crate) fn has_taken_the_port_of(&self, other: Seat) -> bool {
+        let tcp = |seat| {
+            self.contact(seat)
+                .addresses
+                .get(&Transport::Tcp.to_string())
+        };
+        tcp(other).is_some() && tcp(other) == tcp(self.credentials.own)
+    }
+
+    pub(crate) fn contact(&self, worker: Seat) -> &Contact {
         &self.contacts[worker.index()]
     }
 

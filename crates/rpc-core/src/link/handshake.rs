@@ -5,34 +5,45 @@
 
 use std::collections::BTreeMap;
 use std::io;
+use std::time::Duration;
 
 use rpc_store::cipher::Secured;
-use rpc_store::{Challenge, Encryption, HandshakeError, Role, Roster, Secret};
+use rpc_store::{Challenge, Encryption, HandshakeError, Member, Role, Secret};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
+use tokio::sync::Notify;
+
 use super::ByteStream;
-use crate::id::WorkerId;
+use crate::id::Seat;
 
 /// It changes with the format of anything that follows.
 const BANNER: &[u8] = b"tensor-rpc link 2\r\n\r\n";
 const MAX_MESSAGE: usize = 64 << 10;
 
+/// How long a member of an elastic group waits for the store to tell of a worker that it has met.
+pub(crate) const NEWS: Duration = Duration::from_secs(3);
+
 /// Proves who this worker is, and checks who another is.
 pub(super) struct Credentials {
     pub(super) secret: Secret,
-    pub(super) roster: Roster,
+    pub(super) run: [u8; 16],
+    pub(super) own: Seat,
+    /// By seat.
+    pub(super) members: boxcar::Vec<Member>,
+    /// In an elastic group: told when there are more of them.
+    pub(super) grown: Option<Notify>,
 }
 
 impl Credentials {
     /// With the nonces and roles, this is what a proof covers. So it holds for this run alone.
     fn context(&self, dialler: u32, acceptor: u32) -> Option<[&[u8]; 5]> {
-        let members = &self.roster.members;
+        let members = &self.members;
         let (a, b) = (
             members.get(dialler as usize)?,
             members.get(acceptor as usize)?,
         );
         Some([
-            &self.roster.run,
+            &self.run,
             a.name.as_bytes(),
             &a.incarnation,
             b.name.as_bytes(),
@@ -40,16 +51,24 @@ impl Credentials {
         ])
     }
 
+    async fn hear_of(&self, seat: u32) {
+        while let Some(grown) = self.grown.as_ref().map(Notify::notified)
+            && self.members.get(seat as usize).is_none()
+        {
+            grown.await;
+        }
+    }
+
     pub(super) async fn as_dialler<S: ByteStream>(
         &self,
         stream: S,
         encryption: Encryption,
-        peer: WorkerId,
+        peer: Seat,
     ) -> Result<Secured<S>, HandshakeError> {
         let mut challenge = Challenge::exchange(stream, Role::Client, BANNER, encryption).await?;
-        challenge.stream.write_u32_le(self.roster.own_id).await?;
+        challenge.stream.write_u32_le(self.own.0).await?;
         let context = self
-            .context(self.roster.own_id, peer.0)
+            .context(self.own.0, peer.0)
             .expect("the peer is a member");
         challenge.prove(&self.secret, &context).await
     }
@@ -58,14 +77,16 @@ impl Credentials {
         &self,
         stream: S,
         encryption: Encryption,
-    ) -> Result<(WorkerId, Secured<S>), HandshakeError> {
+    ) -> Result<(Seat, Secured<S>), HandshakeError> {
         let mut challenge = Challenge::exchange(stream, Role::Server, BANNER, encryption).await?;
         let peer = challenge.stream.read_u32_le().await?;
+        // If it stays unknown, it is refused below.
+        let _ = tokio::time::timeout(NEWS, self.hear_of(peer)).await;
         let context = self
-            .context(peer, self.roster.own_id)
+            .context(peer, self.own.0)
             .ok_or(HandshakeError::WrongSecret)?;
         let stream = challenge.prove(&self.secret, &context).await?;
-        Ok((WorkerId(peer), stream))
+        Ok((Seat(peer), stream))
     }
 }
 

@@ -8,7 +8,7 @@ use tokio::sync::oneshot;
 use super::handshake::{self, Answer, Offer, Verdict};
 use super::pipe::Pipe;
 use super::{Endpoint, Ends, Lane, tcp};
-use crate::id::{Transport, WorkerId};
+use crate::id::{Seat, Transport};
 #[cfg(memfd)]
 use {super::shm, crate::memory::Side, rpc_store::CloseOnFork, tokio::net::UnixStream};
 
@@ -22,7 +22,7 @@ pub(super) enum Connection {
 
 /// A member that has proved the secret, and waits for an answer to its offer.
 pub(crate) struct Visitor {
-    pub(crate) peer: WorkerId,
+    pub(crate) peer: Seat,
     pub(crate) offer: Offer,
     pub(super) connection: Connection,
 }

@@ -7,7 +7,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::id::WorkerId;
+use crate::id::Seat;
 
 /// What the leader and the others say to each other.
 #[derive(Clone, Copy, Debug, serde::Serialize, serde::Deserialize)]
@@ -19,8 +19,8 @@ pub(crate) enum Note {
 #[derive(Debug, Default)]
 pub(crate) struct Census {
     round: u64,
-    tallies: BTreeMap<WorkerId, u64>,
-    previous: BTreeMap<WorkerId, u64>,
+    tallies: BTreeMap<Seat, u64>,
+    previous: BTreeMap<Seat, u64>,
 }
 
 impl Census {
@@ -28,12 +28,12 @@ impl Census {
         self.round
     }
 
-    pub(crate) fn has_answered(&self, worker: WorkerId) -> bool {
+    pub(crate) fn has_answered(&self, worker: Seat) -> bool {
         self.tallies.contains_key(&worker)
     }
 
     /// An answer to an earlier round, or a second one, changes nothing.
-    pub(crate) fn record(&mut self, worker: WorkerId, round: u64, tally: u64) {
+    pub(crate) fn record(&mut self, worker: Seat, round: u64, tally: u64) {
         if round == self.round {
             self.tallies.entry(worker).or_insert(tally);
         }
@@ -41,7 +41,7 @@ impl Census {
 
     /// `None` while some of `present` have not answered. Otherwise it says whether the group is
     /// done, and starts the next round.
-    pub(crate) fn close_round(&mut self, present: &[WorkerId]) -> Option<bool> {
+    pub(crate) fn close_round(&mut self, present: &[Seat]) -> Option<bool> {
         let tallies = present
             .iter()
             .map(|&worker| Some((worker, *self.tallies.get(&worker)?)));
@@ -58,7 +58,7 @@ mod tests {
 
     use super::*;
 
-    const WORKERS: [WorkerId; 3] = [WorkerId(0), WorkerId(1), WorkerId(2)];
+    const WORKERS: [Seat; 3] = [Seat(0), Seat(1), Seat(2)];
 
     proptest! {
         #![proptest_config(crate::seeded(512))]

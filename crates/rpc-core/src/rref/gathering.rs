@@ -14,35 +14,36 @@ use tokio::sync::watch;
 use super::state;
 use crate::call::{CallContext, Hub};
 use crate::function;
-use crate::id::WorkerId;
+use crate::id::Seat;
 use crate::wire::Sealed;
 
-/// The members by id, and how many rounds they have had.
-type Key = (Vec<WorkerId>, u64);
+/// The members in the order of their ids, and how many rounds they have had.
+type Key = (Vec<Seat>, u64);
 
 /// Each member's value, by id, or else the members that are missing and why.
 pub(super) type Verdict = Result<Arc<[Sealed]>, Vec<Absence>>;
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub(super) struct Absence(pub(super) WorkerId, pub(super) String);
+/// A member's place among the members, and why it is missing.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(super) struct Absence(pub(super) usize, pub(super) String);
 
 #[derive(Default)]
 pub(super) struct Rounds {
     /// As a member: the number of its next round with each set of workers.
-    numbers: Mutex<BTreeMap<Vec<WorkerId>, u64>>,
+    numbers: Mutex<BTreeMap<Vec<Seat>, u64>>,
     /// As a leader: the rounds that some live member has yet to come to.
     open: Mutex<BTreeMap<Key, Round>>,
 }
 
 #[derive(Default)]
 struct Round {
-    /// The members that have come. Their values are dropped once there is a verdict.
-    values: BTreeMap<WorkerId, Option<Sealed>>,
+    /// The members that have come, by their places. Their values are dropped once there is a verdict.
+    values: BTreeMap<usize, Option<Sealed>>,
     verdict: watch::Sender<Option<Verdict>>,
 }
 
 impl Rounds {
-    pub(super) fn next_number(&self, members: &[WorkerId]) -> u64 {
+    pub(super) fn next_number(&self, members: &[Seat]) -> u64 {
         let mut numbers = self.numbers.lock();
         let number = numbers.entry(members.to_vec()).or_default();
         std::mem::replace(number, *number + 1)
@@ -58,16 +59,16 @@ impl Rounds {
         let Some(Round { values, verdict }) = open.get_mut(key) else {
             return;
         };
-        let missing = key.0.iter().filter(|id| !values.contains_key(id));
+        let missing = (0..key.0.len()).filter(|place| !values.contains_key(place));
         let (gone, late): (Vec<_>, Vec<_>) = missing
-            .map(|&id| (id, hub.standing(id).refusal()))
+            .map(|place| (place, hub.standing(key.0[place]).refusal()))
             .partition(|(_, refusal)| refusal.is_some());
         let late = late
             .iter()
-            .map(|&(id, _)| Some(Absence(id, timed_out?.to_owned())));
+            .map(|&(place, _)| Some(Absence(place, timed_out?.to_owned())));
         let mut absences: Vec<_> = gone
             .into_iter()
-            .filter_map(|(id, why)| Some(Absence(id, why?.to_string())))
+            .filter_map(|(place, why)| Some(Absence(place, why?.to_string())))
             .collect();
         let none_can_come = late.len() == 0;
         absences.extend(late.flatten());
@@ -88,23 +89,20 @@ impl Rounds {
 #[function(name = "Group.gather")]
 pub(super) async fn gather(
     cx: CallContext,
-    members: Vec<WorkerId>,
+    members: Vec<Seat>,
     number: u64,
     patience: Option<Duration>,
     value: Sealed,
 ) -> Result<Verdict, String> {
-    let (hub, key, caller) = (cx.origin().hub, (members, number), cx.caller().id());
-    if !key.0.contains(&caller) || key.0.iter().any(|id| id.index() >= hub.workers().count()) {
-        return Err(
-            "these are not workers of the group, or the caller is not among them".to_owned(),
-        );
-    }
+    let (hub, key, caller) = (cx.origin().hub, (members, number), cx.caller_seat());
+    let place = key.0.iter().position(|&member| member == caller);
+    let place = place.ok_or("the caller is not among the members")?;
     let rounds = state::<Rounds>(hub);
     let (mut verdict, is_first, is_last) = {
         let mut open = rounds.open.lock();
         let round = open.entry(key.clone()).or_default();
         let is_open = round.verdict.borrow().is_none();
-        round.values.insert(caller, is_open.then_some(value));
+        round.values.insert(place, is_open.then_some(value));
         let count = round.values.len();
         (
             round.verdict.subscribe(),

@@ -16,7 +16,7 @@ use super::gathering::{Absence, Rounds, Verdict, gather};
 use super::state;
 use crate::call::{Call, CallContext, Hub, Origin, Reply};
 use crate::error::{CallError, CallErrorKind, GroupError};
-use crate::id::{ToWorker, WorkerId, WorkerInfo, WorkerKey};
+use crate::id::{Seat, ToWorker, WorkerInfo, WorkerKey};
 use crate::wire::Sealed;
 
 /// How much longer than a round's timeout its members wait for their leader to name who is missing.
@@ -32,35 +32,44 @@ pub struct Group {
     parent: Option<CallContext>,
     /// By id.
     members: Arc<[WorkerInfo]>,
+    seats: Arc<[Seat]>,
+    /// Whether other workers may see other members, and so could end a round with only some of them.
+    is_snapshot: bool,
     timeout: Option<Duration>,
 }
 
 impl Group {
     pub(crate) fn of_all(origin: Origin<'_>) -> Self {
-        Self::of(origin, origin.hub.workers()).expect("they are the group's workers")
+        Self::new(origin, origin.hub.members(), origin.hub.is_elastic())
     }
 
     pub(crate) fn of(
         origin: Origin<'_>,
         workers: impl IntoIterator<Item: ToWorker>,
     ) -> Result<Self, GroupError> {
-        let mut members = Vec::new();
+        let (hub, mut members) = (origin.hub, Vec::new());
         for worker in workers {
-            let (key, found) = (worker.to_worker(), origin.hub.worker(worker.to_worker()));
-            members.push(
-                found
-                    .ok_or_else(|| GroupError::UnknownWorker(key.to_string()))?
-                    .clone(),
-            );
+            let key = worker.to_worker();
+            let found = hub
+                .seat_of(key)
+                .and_then(|seat| Some((seat, hub.worker(WorkerKey::Seat(seat))?.clone())));
+            members.push(found.ok_or_else(|| GroupError::UnknownWorker(key.to_string()))?);
         }
-        members.sort();
+        members.sort_by_key(|(seat, info)| (info.id(), *seat));
         members.dedup();
-        Ok(Self {
+        Ok(Self::new(origin, members, false))
+    }
+
+    fn new(origin: Origin<'_>, members: Vec<(Seat, WorkerInfo)>, is_snapshot: bool) -> Self {
+        let (seats, members): (Vec<_>, Vec<_>) = members.into_iter().unzip();
+        Self {
             hub: origin.hub.clone(),
             parent: origin.parent.cloned(),
             members: members.into(),
+            seats: seats.into(),
+            is_snapshot,
             timeout: None,
-        })
+        }
     }
 
     /// Its workers, by id.
@@ -91,13 +100,13 @@ impl Group {
         &self,
         mut make: impl FnMut(&WorkerInfo) -> Call<T>,
     ) -> Replies<T> {
-        let send = |member: &WorkerInfo| {
+        let send = |(member, &seat): (&WorkerInfo, &Seat)| {
             let mut call = make(member);
             call.options.timeout = call.options.timeout.or(self.timeout);
-            maybe_done(self.origin().call(WorkerKey::Id(member.id()), call))
+            maybe_done(self.origin().call(WorkerKey::Seat(seat), call))
         };
         Replies {
-            replies: self.members.iter().map(send).collect(),
+            replies: self.members.iter().zip(&*self.seats).map(send).collect(),
             ended: 0,
         }
     }
@@ -126,7 +135,12 @@ impl Group {
     fn start<R>(&self, value: &impl Serialize, read: Read<R>) -> Gathering<R> {
         let (own, members) = (self.hub.info(), self.members.clone());
         let send = || {
-            let leader = members.first().filter(|_| members.contains(own));
+            if self.is_snapshot {
+                return Err(GroupError::Elastic);
+            }
+            let leader = members
+                .first()
+                .filter(|_| self.seats.contains(&self.hub.own_seat()));
             let leader = leader.ok_or_else(|| GroupError::NotAMember(own.clone()))?;
             let failed = |kind: CallErrorKind| {
                 GroupError::Calls(vec![kind.not_run().of_call(leader.name(), "all_gather")])
@@ -135,11 +149,10 @@ impl Group {
             if self.hub.is_inherited() {
                 return Err(failed(CallErrorKind::Forked));
             }
-            let ids: Vec<WorkerId> = members.iter().map(WorkerInfo::id).collect();
-            let number = state::<Rounds>(&self.hub).next_number(&ids);
+            let number = state::<Rounds>(&self.hub).next_number(&self.seats);
             let timeout = self.timeout.unwrap_or(self.hub.call_timeout());
             let call = gather(
-                ids,
+                self.seats.to_vec(),
                 number,
                 (timeout != Duration::MAX).then_some(timeout),
                 value,
@@ -147,7 +160,7 @@ impl Group {
             let call = call.timeout(timeout.saturating_add(LEADERS_GRACE));
             Ok(self
                 .origin()
-                .call_patiently(WorkerKey::Id(leader.id()), call))
+                .call_patiently(WorkerKey::Seat(self.seats[0]), call))
         };
         Gathering {
             reply: send(),
@@ -196,24 +209,22 @@ fn conclude<R>(
     read: Read<R>,
 ) -> Result<R, GroupError> {
     use CallErrorKind::{PeerDead, PeerLeft, TimedOut};
-    let absences = match verdict {
+    let mut absences = match verdict {
         Ok(Ok(values)) => {
             return read(members, &values).map_err(|error| GroupError::Calls(vec![error]));
         }
         Ok(Err(absences)) => absences,
         Err(error) if matches!(error.kind(), PeerDead(_) | PeerLeft | TimedOut) => {
             vec![Absence(
-                members[0].id(),
+                0,
                 format!("it leads the round, and {}", error.kind()),
             )]
         }
         Err(error) => return Err(GroupError::Calls(vec![error])),
     };
-    let named = |member: &WorkerInfo| {
-        let Absence(_, cause) = absences.iter().find(|absence| absence.0 == member.id())?;
-        Some((member.clone(), cause.clone()))
-    };
-    let (workers, causes) = members.iter().filter_map(named).unzip();
+    absences.sort();
+    let named = |Absence(place, cause)| Some((members.get(place)?.clone(), cause));
+    let (workers, causes) = absences.into_iter().filter_map(named).unzip();
     Err(GroupError::Missing { workers, causes })
 }
 

@@ -10,7 +10,7 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use super::{Keeping, Proxy};
 use crate::call::{Call, Function, Hold, Mode, Reply, Returned};
-use crate::id::{ValueKey, WorkerId, WorkerInfo};
+use crate::id::{Seat, ValueKey, WorkerInfo};
 use crate::wire::{Message, Reference};
 
 const FETCH: &str = "RRef.fetch";
@@ -82,7 +82,7 @@ impl<T> RRef<T> {
 
     /// Whether that is this worker.
     pub fn is_owner(&self) -> bool {
-        self.hold.owner == self.hold.hub.info().id()
+        self.hold.owner == self.hold.hub.own_seat()
     }
 
     /// A copy of the value, once it has been made and this worker's earlier calls on it have run.
@@ -113,7 +113,7 @@ impl<T> RRef<T> {
         self.with().remote()
     }
 
-    fn identity(&self) -> (u64, WorkerId, ValueKey) {
+    fn identity(&self) -> (u64, Seat, ValueKey) {
         (self.hold.group(), self.hold.owner, self.hold.key)
     }
 }

@@ -15,7 +15,7 @@ use super::parcel::{Bound, Parcel};
 use super::{Malformed, Reference, spans, take};
 use crate::device::{DeviceMap, Extent, Storage};
 use crate::error::CallErrorKind;
-use crate::id::{ValueKey, WorkerId};
+use crate::id::{Seat, ValueKey};
 use crate::memory::{Buffer, OutOfMemory};
 use crate::tensor::{DType, Handle, Tensor, TensorError, View};
 
@@ -313,10 +313,7 @@ pub(super) fn read(
     for _ in 0..counts.references {
         let [owner, key]: Address =
             bytemuck::pod_read_unaligned(take(&mut body, size_of::<Address>())?);
-        let (owner, key) = (
-            WorkerId(owner.try_into().unwrap_or(u32::MAX)),
-            ValueKey(key),
-        );
+        let (owner, key) = (Seat(owner.try_into().unwrap_or(u32::MAX)), ValueKey(key));
         references.push(Reference {
             group: 0,
             owner,

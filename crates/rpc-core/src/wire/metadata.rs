@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Malformed;
 use crate::device::{Device, DeviceMap};
-use crate::id::{ValueKey, WorkerId};
+use crate::id::{Seat, ValueKey};
 
 /// A call names at most this many of the turns that it is nested in: the latest.
 const MOST_TURNS: usize = 256;
@@ -31,7 +31,7 @@ struct Fields {
 /// Names a turn on a value.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct TurnMark {
-    pub(crate) owner: WorkerId,
+    pub(crate) owner: Seat,
     pub(crate) key: ValueKey,
     pub(crate) epoch: u32,
 }
@@ -69,7 +69,7 @@ impl Metadata {
 
     /// The epoch of the latest turn on this value that the call is nested in.
     #[inline]
-    pub(crate) fn turn_on(&self, owner: WorkerId, key: ValueKey) -> Option<u32> {
+    pub(crate) fn turn_on(&self, owner: Seat, key: ValueKey) -> Option<u32> {
         let mut turns = self.0.as_ref()?.turns.iter().rev();
         Some(
             turns

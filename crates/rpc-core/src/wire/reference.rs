@@ -4,7 +4,7 @@ use std::any::Any;
 use std::fmt;
 use std::sync::Arc;
 
-use crate::id::{ValueKey, WorkerId};
+use crate::id::{Seat, ValueKey};
 
 /// Keeps a value alive on its owner. What it is, is the call layer's business.
 pub(crate) type Pin = Arc<dyn Any + Send + Sync>;
@@ -13,7 +13,7 @@ pub(crate) type Pin = Arc<dyn Any + Send + Sync>;
 pub(crate) struct Reference {
     /// Stands for the run of the group, outside of which the rest means nothing.
     pub(crate) group: u64,
-    pub(crate) owner: WorkerId,
+    pub(crate) owner: Seat,
     pub(crate) key: ValueKey,
     /// `None` in a message that has come in, until its references are adopted.
     pub(crate) pin: Option<Pin>,

@@ -173,7 +173,7 @@ fn loner() -> Worker {
 #[test]
 fn a_missing_variable_is_named() {
     scenario(async {
-        for variable in ["RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"] {
+        for variable in ["RANK", "MASTER_ADDR", "MASTER_PORT"] {
             let failure = loner().unset(variable).spawn().joined().await.unwrap_err();
             assert!(failure.message.contains(variable), "{failure:?}");
         }

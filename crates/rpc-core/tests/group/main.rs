@@ -8,6 +8,7 @@ mod by_value;
 mod calls;
 mod carriers;
 mod deadlines;
+mod elastic;
 mod encryption;
 mod errors;
 mod footprint;

@@ -7,6 +7,8 @@
 //! | `RUN/tickets` | counts of the entries and of those withdrawn |
 //! | `RUN/entry/TICKET` | each entry |
 //! | `RUN/next` | the following round; written once, and that ends this one |
+//! | `elastic` | the run of the elastic group |
+//! | `RUN/log/NUMBER` | each record of that group |
 
 use std::time::Duration;
 
@@ -95,6 +97,17 @@ impl<'a> Board<'a> {
                 None => expected = stored,
             }
         }
+    }
+
+    /// The nonce of this store's elastic group.
+    pub(super) async fn elastic_run(&self) -> Result<Nonce, StoreError> {
+        let (run, witnesses, verdict) = (nonce(), Vec::new(), None);
+        let fresh = Round {
+            run,
+            witnesses,
+            verdict,
+        };
+        Ok(self.settle(&self.key("elastic"), &fresh).await?.run)
     }
 
     /// The round that is open now. On a new store `witnesses` open the first.

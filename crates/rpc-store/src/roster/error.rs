@@ -4,7 +4,7 @@ use std::{fmt, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
-use super::{MAX_CONTACT_BYTES, MAX_WORLD_SIZE};
+use super::{Claim, MAX_CONTACT_BYTES, MAX_SEATS, MAX_WORLD_SIZE};
 use crate::{StoreError, error::abridge};
 
 /// A worker that asked to join, as errors name it.
@@ -20,6 +20,21 @@ pub struct Claimant {
     pub host: String,
     /// Its process id.
     pub pid: u32,
+}
+
+impl Claimant {
+    pub(super) fn of_this_process(claim: &Claim) -> Self {
+        Self {
+            name: claim.name.clone(),
+            id: claim.id,
+            world_size: claim.world_size,
+            host: rustix::system::uname()
+                .nodename()
+                .to_string_lossy()
+                .into_owned(),
+            pid: std::process::id(),
+        }
+    }
 }
 
 impl fmt::Display for Claimant {
@@ -102,6 +117,11 @@ pub enum RosterError {
         "worker {name:?} has {size} bytes of addresses and device maps; the limit is {MAX_CONTACT_BYTES}"
     )]
     ContactTooLarge { name: String, size: usize },
+    /// An elastic group has been joined as often as it can be.
+    #[error(
+        "workers have joined this elastic group {MAX_SEATS} times: start it anew on an empty store"
+    )]
+    NoSeatLeft,
     /// Two workers want one name.
     #[error(
         "two workers claim the name {:?}: {first} and {second}. Give each its own name",

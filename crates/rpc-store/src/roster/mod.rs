@@ -10,6 +10,7 @@
 //! 4. A worker that times out is in no group.
 
 mod board;
+mod elastic;
 mod error;
 mod join;
 mod latecomer;
@@ -21,6 +22,7 @@ use std::time::Duration;
 pub(crate) use self::latecomer::reserve_for_one_group;
 use self::{board::Board, join::Join, record::Entry};
 pub use self::{
+    elastic::{Change, ElasticRoster, MAX_SEATS, Status},
     error::{Attendance, Claimant, RosterError},
     rules::check_name,
 };
@@ -97,14 +99,7 @@ impl Roster {
         timeout: Duration,
     ) -> Result<Roster, RosterError> {
         rules::check_claim(&claim)?;
-        let system = rustix::system::uname();
-        let who = Claimant {
-            name: claim.name,
-            id: claim.id,
-            world_size: claim.world_size,
-            host: system.nodename().to_string_lossy().into_owned(),
-            pid: std::process::id(),
-        };
+        let who = Claimant::of_this_process(&claim);
         let join = Join {
             board: Board::new(store, secret),
             me: Entry {

@@ -2,6 +2,7 @@
 
 mod basic_store;
 mod behaviour;
+mod elastic;
 mod encryption;
 mod file;
 mod fixture;

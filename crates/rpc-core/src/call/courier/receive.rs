@@ -7,7 +7,7 @@ use futures_util::{StreamExt, TryFutureExt, TryStreamExt, stream};
 use tokio::sync::mpsc;
 
 use super::{Label, Piece, WINDOW, Waybill};
-use crate::call::incoming::{Body, control};
+use crate::call::arrival::{Body, control};
 use crate::call::session::Session;
 use crate::device::{Device, Pieces, Storage, converter_of};
 use crate::error::CallErrorKind;

@@ -9,9 +9,9 @@ use crate::call::Hub;
 use crate::call::courier::Waybill;
 use crate::call::session::Session;
 use crate::error::CallErrorKind;
-use crate::id::{ValueKey, WorkerId, WorkerInfo};
+use crate::id::{Seat, ValueKey};
 use crate::peer::{Letter, Standing};
-use crate::wire::{Frame, Header, Kind, Malformed, Message, Reference};
+use crate::wire::{Frame, Header, Kind, Message, Reference};
 
 /// A dead worker's references count for this much longer. If it had just passed one on, the receiver's
 /// letter then reaches the owner in time.
@@ -48,19 +48,15 @@ impl Hub {
         result
     }
 
-    fn orphaned(&self, creator: WorkerId) -> CallErrorKind {
-        let name = self.peers[creator.index()].info.name();
+    fn orphaned(&self, creator: Seat) -> CallErrorKind {
+        let name = self.at(creator).info.name();
         let why = format!("{name:?}, which asked for it, is gone, and its call never came");
         CallErrorKind::LinkBroken(why).in_making("", self.info().name())
     }
 
     /// A value of this worker's, unless it is gone. `from` is the worker that speaks of it.
     #[inline]
-    pub(in crate::call) fn cell(
-        self: &Arc<Self>,
-        key: ValueKey,
-        from: WorkerId,
-    ) -> Option<Arc<Cell>> {
+    pub(in crate::call) fn cell(self: &Arc<Self>, key: ValueKey, from: Seat) -> Option<Arc<Cell>> {
         self.with_ledger(|ledger| ledger.value(key, from))
     }
 
@@ -88,7 +84,7 @@ impl Hub {
         let next = || self.refs.ledger.lock().next_letter();
         while let Some((to, letter)) = next() {
             self.keep_linked(to);
-            if let Some(session) = self.peers[to.index()].session() {
+            if let Some(session) = self.at(to).session() {
                 session.tell(Header::new(Kind::Letter, 0), &*letter);
             }
         }
@@ -99,25 +95,25 @@ impl Hub {
         session: &Session,
         letter: Letter<CallErrorKind>,
     ) {
-        let (from, number) = (session.peer.info.id(), letter.number);
+        let (from, number) = (session.peer.seat, letter.number);
         self.with_ledger(|ledger| ledger.read(from, letter));
         session.signal(Frame::signal(Kind::Read, number));
     }
 
-    pub(in crate::call) fn letter_was_read(self: &Arc<Self>, by: WorkerId, number: u64) {
+    pub(in crate::call) fn letter_was_read(self: &Arc<Self>, by: Seat, number: u64) {
         self.with_ledger(|ledger| ledger.acknowledged(by, number));
     }
 
     /// Call it after a session has been put to use, or has ended.
     pub(in crate::call) fn note_link(self: &Arc<Self>, session: &Session) {
-        let peer = session.peer.info.id();
+        let peer = session.peer.seat;
         self.with_ledger(|ledger| match session.has_ended() {
             true => ledger.link_down(peer, session.name),
             false => ledger.link_up(peer),
         });
     }
 
-    pub(in crate::call) fn mourn(self: &Arc<Self>, worker: WorkerId) {
+    pub(in crate::call) fn mourn(self: &Arc<Self>, worker: Seat) {
         let hub = self.clone();
         self.runtime.spawn(async move {
             tokio::time::sleep(MOURNING).await;
@@ -128,12 +124,8 @@ impl Hub {
     /// Whether no letter to a live worker is on its way. One that were could make this worker dial
     /// another that has just finished, and take it for dead.
     pub(in crate::call) fn has_no_letters(&self) -> bool {
-        let is_gone = |worker: &WorkerInfo| self.standing(worker.id()) != Standing::Present;
-        let gone: Vec<_> = self.workers().map(is_gone).collect();
-        self.refs
-            .ledger
-            .lock()
-            .is_quiet(|worker| gone[worker.index()])
+        let writing_to = self.refs.ledger.lock().correspondents();
+        (writing_to.into_iter()).all(|worker| self.standing(worker) != Standing::Present)
     }
 
     pub(in crate::call) fn shrink_ledger(&self) {
@@ -142,7 +134,7 @@ impl Hub {
 
     /// Lets go of every value and pin, in a hub that has stopped. That also ends cycles.
     pub(in crate::call) fn close_books(self: &Arc<Self>) {
-        self.with_ledger(|ledger| self.workers().for_each(|worker| ledger.bury(worker.id())));
+        self.with_ledger(Books::close);
     }
 
     /// Waits for the destructors of those values.
@@ -162,7 +154,7 @@ impl Session {
         self.hub.with_ledger(|ledger| {
             // Under the lock, since whoever ends the session recalls its hand-overs afterwards.
             if let Some(references) = references.take_if(|_| !self.has_ended()) {
-                ledger.pin(self.peer.id(), self.name, waybill.0, references);
+                ledger.pin(self.peer.seat, self.name, waybill.0, references);
             }
         });
         references.is_none()
@@ -170,7 +162,7 @@ impl Session {
 
     /// For a message that did not leave after all.
     pub(in crate::call) fn unpin(&self, waybill: Waybill) {
-        (self.hub).with_ledger(|ledger| ledger.unpin(self.peer.id(), waybill.0));
+        (self.hub).with_ledger(|ledger| ledger.unpin(self.peer.seat, waybill.0));
     }
 }
 
@@ -182,21 +174,15 @@ impl Receiving {
     pub(in crate::call) fn begin(session: &Arc<Session>, waybill: Waybill) -> Option<Self> {
         session.hub.with_ledger(|ledger| {
             (!session.has_ended()).then(|| {
-                ledger.begin_receiving(session.peer.id(), waybill.0);
+                ledger.begin_receiving(session.peer.seat, waybill.0);
                 Self(session.clone(), waybill)
             })
         })
     }
 
-    /// Makes the message's references this worker's own.
-    pub(in crate::call) fn adopt(&self, message: &mut Message) -> Result<(), Malformed> {
-        let (hub, from, references) = (&self.0.hub, self.0.peer.id(), message.references_mut());
-        if references
-            .iter()
-            .any(|reference| reference.owner.index() >= hub.peers.len())
-        {
-            return Err(Malformed("a reference has no owner"));
-        }
+    /// Makes the message's references this worker's own. It must know their owners.
+    pub(in crate::call) fn adopt(&self, message: &mut Message) {
+        let (hub, from, references) = (&self.0.hub, self.0.peer.seat, message.references_mut());
         hub.with_ledger(|ledger| {
             for reference in references {
                 let (hub, owner, key) = (hub.clone(), reference.owner, reference.key);
@@ -204,13 +190,12 @@ impl Receiving {
                 *reference = Arc::new(Hold { hub, owner, key }).to_reference();
             }
         });
-        Ok(())
     }
 }
 
 impl Drop for Receiving {
     fn drop(&mut self) {
         let Self(session, waybill) = self;
-        (session.hub).with_ledger(|ledger| ledger.end_receiving(session.peer.id(), waybill.0));
+        (session.hub).with_ledger(|ledger| ledger.end_receiving(session.peer.seat, waybill.0));
     }
 }

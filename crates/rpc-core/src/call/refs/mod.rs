@@ -26,7 +26,7 @@ use self::value::Reaper;
 pub use self::value::{Encoder, Value};
 use super::Hub;
 use crate::error::CallErrorKind;
-use crate::id::{ValueKey, WorkerId, WorkerInfo};
+use crate::id::{Seat, ValueKey, WorkerInfo};
 use crate::peer::Ledger;
 use crate::wire::Reference;
 
@@ -43,10 +43,10 @@ pub(super) struct Refs {
 }
 
 impl Refs {
-    pub(super) fn new(group: u64, own: WorkerId, workers: usize, user_runtime: Handle) -> Self {
+    pub(super) fn new(group: u64, own: Seat, user_runtime: Handle) -> Self {
         Self {
             group,
-            ledger: Mutex::new(Ledger::new(own, workers)),
+            ledger: Mutex::new(Ledger::new(own)),
             has_mail: AtomicBool::new(false),
             has_queues: AtomicBool::new(false),
             reaper: Reaper::new(user_runtime),
@@ -57,13 +57,13 @@ impl Refs {
 /// One reference, as its owner counts them. All clones of a handle share one.
 pub(crate) struct Hold {
     pub(crate) hub: Arc<Hub>,
-    pub(crate) owner: WorkerId,
+    pub(crate) owner: Seat,
     pub(crate) key: ValueKey,
 }
 
 impl Hold {
     /// The first reference to a value that is yet to be made.
-    pub(super) fn new(hub: &Arc<Hub>, owner: WorkerId) -> Arc<Self> {
+    pub(super) fn new(hub: &Arc<Hub>, owner: Seat) -> Arc<Self> {
         let key = match hub.is_inherited() {
             true => ValueKey::default(),
             false => hub.refs.ledger.lock().name_value(owner),
@@ -73,7 +73,7 @@ impl Hold {
     }
 
     pub(crate) fn owner(&self) -> &WorkerInfo {
-        &self.hub.peers[self.owner.index()].info
+        &self.hub.at(self.owner).info
     }
 
     pub(crate) fn group(&self) -> u64 {

@@ -123,7 +123,7 @@ impl Hub {
         );
         let nested_in = served
             .target
-            .and_then(|key| served.metadata.turn_on(self.own_id, key));
+            .and_then(|key| served.metadata.turn_on(self.own_seat, key));
         let answer = cell.enter(mode, nested_in, Waiter::Call(job));
         if answer.is_none() {
             self.refs.has_queues.store(true, Relaxed);
@@ -134,7 +134,7 @@ impl Hub {
     /// Lets the calls behind a cancelled one go on.
     pub(in crate::call) fn leave_queue(self: &Arc<Self>, served: &Served) {
         let key = served.target.filter(|_| !served.is_answered());
-        if let Some(cell) = key.and_then(|key| self.cell(key, served.session.peer.id())) {
+        if let Some(cell) = key.and_then(|key| self.cell(key, served.session.peer.seat)) {
             cell.advance();
         }
     }
@@ -145,7 +145,7 @@ impl Hub {
             return;
         }
         let of_peer = |peer: &Arc<Peer>| peer.inbox.lock().unanswered();
-        let mut calls: Vec<_> = self.peers.iter().flat_map(of_peer).collect();
+        let mut calls: Vec<_> = self.peers().iter().flat_map(of_peer).collect();
         calls.retain(|call| call.0.is_waiting_for_turn());
         self.refs.has_queues.fetch_or(!calls.is_empty(), Relaxed);
         calls.retain(|call| now.since(call.0.arrived) > SUSPICIOUS && call.0.mark_reported());
@@ -167,8 +167,8 @@ impl Hold {
         let cell = match () {
             () if hub.is_inherited() => Err(CallErrorKind::Forked),
             () if hub.is_stopped() => Err(CallErrorKind::ShutDown),
-            () if self.owner != hub.own_id => Err(CallErrorKind::NotOwner),
-            () => hub.cell(self.key, hub.own_id).ok_or(CallErrorKind::Gone),
+            () if self.owner != hub.own_seat => Err(CallErrorKind::NotOwner),
+            () => hub.cell(self.key, hub.own_seat).ok_or(CallErrorKind::Gone),
         };
         let cell = Leaving(cell.map_err(CallErrorKind::not_run)?);
         let nested_in = context::with_current(|served| {

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::id::{ValueKey, WorkerId};
+use crate::id::{Seat, ValueKey};
 
 /// Its reader acts on the fields in this order.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -26,7 +26,7 @@ pub(crate) struct Letter<F> {
 }
 
 /// A hand-over, by its sender and number.
-type Waiter = (WorkerId, u64);
+type Waiter = (Seat, u64);
 
 pub(super) struct Mailbox<F> {
     /// With each letter, the hand-overs that wait for it to be acknowledged.

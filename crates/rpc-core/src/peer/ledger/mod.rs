@@ -26,22 +26,23 @@ use smallvec::SmallVec;
 pub(crate) use self::mail::Letter;
 use self::mail::Mailbox;
 use self::names::Heard;
-use crate::id::{ValueKey, WorkerId};
+use crate::id::{Seat, ValueKey};
 
 /// `V` is a value, `P` the pins of a message, and `F` why a value could not be made.
 pub(crate) struct Ledger<V, P, F> {
-    own: WorkerId,
+    own: Seat,
     values: FxHashMap<ValueKey, Owned<V>>,
-    peers: Vec<Peer<P, F>>,
+    peers: FxHashMap<Seat, Peer<P, F>>,
+    is_closed: bool,
     /// The peers for which a letter may be due.
-    due: Vec<WorkerId>,
+    due: Vec<Seat>,
     effects: Effects<V, P, F>,
 }
 
 struct Owned<V> {
     value: V,
     /// How many references each holder has. None has zero.
-    holders: SmallVec<[(WorkerId, u32); 1]>,
+    holders: SmallVec<[(Seat, u32); 1]>,
 }
 
 struct Peer<P, F> {
@@ -57,14 +58,28 @@ struct Peer<P, F> {
     unsettled: FxHashMap<u64, usize>,
 }
 
+impl<P, F> Default for Peer<P, F> {
+    fn default() -> Self {
+        let (gone, mail, named, heard, pins, unsettled) = Default::default();
+        Self {
+            gone,
+            mail,
+            named,
+            heard,
+            pins,
+            unsettled,
+        }
+    }
+}
+
 /// What the ledger's user must do, once it holds no lock.
 pub(crate) struct Effects<V, P, F> {
     pub(crate) freed: Vec<V>,
     pub(crate) unpinned: Vec<P>,
     /// Values whose creator has given up on them, or has died.
-    pub(crate) failed: Vec<(V, Result<F, WorkerId>)>,
+    pub(crate) failed: Vec<(V, Result<F, Seat>)>,
     /// Workers whose death must be noticed.
-    pub(crate) to_watch: Vec<WorkerId>,
+    pub(crate) to_watch: Vec<Seat>,
 }
 
 impl<V, P, F> Default for Effects<V, P, F> {
@@ -80,45 +95,39 @@ impl<V, P, F> Default for Effects<V, P, F> {
 }
 
 impl<V: Clone + Default, P, F> Ledger<V, P, F> {
-    pub(crate) fn new(own: WorkerId, workers: usize) -> Self {
-        let peer = || Peer {
-            gone: false,
-            mail: Mailbox::default(),
-            named: 0,
-            heard: Heard::default(),
-            pins: FxHashMap::default(),
-            unsettled: FxHashMap::default(),
-        };
+    pub(crate) fn new(own: Seat) -> Self {
+        let (values, peers, is_closed, due, effects) = Default::default();
         Self {
             own,
-            values: FxHashMap::default(),
-            peers: std::iter::repeat_with(peer).take(workers).collect(),
-            due: Vec::new(),
-            effects: Effects::default(),
+            values,
+            peers,
+            is_closed,
+            due,
+            effects,
         }
     }
 
     /// Names a new value on `owner`. This worker then holds one reference to it.
-    pub(crate) fn name_value(&mut self, owner: WorkerId) -> ValueKey {
-        let named = &mut self.peers[owner.index()].named;
+    pub(crate) fn name_value(&mut self, owner: Seat) -> ValueKey {
+        let named = &mut self.peers.entry(owner).or_default().named;
         *named += 1;
         ValueKey::new(self.own, *named - 1)
     }
 
     /// A value of this worker's, unless it is gone. `from` is the worker that speaks of it.
     #[inline]
-    pub(crate) fn value(&mut self, key: ValueKey, from: WorkerId) -> Option<V> {
+    pub(crate) fn value(&mut self, key: ValueKey, from: Seat) -> Option<V> {
         Some(self.owned(key, from)?.value.clone())
     }
 
     #[inline]
-    fn owned(&mut self, key: ValueKey, from: WorkerId) -> Option<&mut Owned<V>> {
+    fn owned(&mut self, key: ValueKey, from: Seat) -> Option<&mut Owned<V>> {
         let vacant = match self.values.entry(key) {
             Entry::Occupied(owned) => return Some(owned.into_mut()),
             Entry::Vacant(vacant) => vacant,
         };
-        let creator = self.peers.get_mut(key.creator().index())?;
-        if creator.gone || !creator.heard.insert(key.number()) {
+        let creator = self.peers.entry(key.creator()).or_default();
+        if self.is_closed || creator.gone || !creator.heard.insert(key.number()) {
             return None;
         }
         if from != key.creator() {
@@ -131,19 +140,19 @@ impl<V: Clone + Default, P, F> Ledger<V, P, F> {
     }
 
     /// This worker drops a reference.
-    pub(crate) fn release(&mut self, owner: WorkerId, key: ValueKey) {
+    pub(crate) fn release(&mut self, owner: Seat, key: ValueKey) {
         self.write(owner, |mail| mail.draft().drops.push(key));
     }
 
     /// The call that was to make a value that this worker named has failed.
-    pub(crate) fn give_up(&mut self, owner: WorkerId, key: ValueKey, why: F) {
+    pub(crate) fn give_up(&mut self, owner: Seat, key: ValueKey, why: F) {
         self.write(owner, |mail| mail.draft().failures.push((key, why)));
     }
 
     /// A message with references is about to go out on `link`, which has not ended.
-    pub(crate) fn pin(&mut self, to: WorkerId, link: u64, handover: u64, pins: P) {
-        let peer = &mut self.peers[to.index()];
-        let unneeded = match peer.gone {
+    pub(crate) fn pin(&mut self, to: Seat, link: u64, handover: u64, pins: P) {
+        let peer = self.peers.entry(to).or_default();
+        let unneeded = match peer.gone || self.is_closed {
             true => Some(pins),
             false => peer.pins.insert(handover, (link, pins)).map(|old| old.1),
         };
@@ -151,22 +160,25 @@ impl<V: Clone + Default, P, F> Ledger<V, P, F> {
     }
 
     /// That message has been settled, or never left.
-    pub(crate) fn unpin(&mut self, to: WorkerId, handover: u64) {
-        let pins = self.peers[to.index()].pins.remove(&handover);
+    pub(crate) fn unpin(&mut self, to: Seat, handover: u64) {
+        let pins = self.peers.entry(to).or_default().pins.remove(&handover);
         self.effects.unpinned.extend(pins.map(|(_, pins)| pins));
     }
 
     /// A message with references is coming in, on a link that has not ended. [`Self::end_receiving`]
     /// must follow, whatever becomes of it.
-    pub(crate) fn begin_receiving(&mut self, from: WorkerId, handover: u64) {
-        *self.peers[from.index()]
+    pub(crate) fn begin_receiving(&mut self, from: Seat, handover: u64) {
+        *self
+            .peers
+            .entry(from)
+            .or_default()
             .unsettled
             .entry(handover)
             .or_default() += 1;
     }
 
     /// This worker now holds a reference from that message.
-    pub(crate) fn adopt(&mut self, from: WorkerId, handover: u64, owner: WorkerId, key: ValueKey) {
+    pub(crate) fn adopt(&mut self, from: Seat, handover: u64, owner: Seat, key: ValueKey) {
         let mut waits = false;
         self.write(owner, |mail| {
             mail.draft().holds.push(key);
@@ -178,8 +190,14 @@ impl<V: Clone + Default, P, F> Ledger<V, P, F> {
         }
     }
 
-    pub(crate) fn end_receiving(&mut self, from: WorkerId, handover: u64) {
-        if let Entry::Occupied(mut waits) = self.peers[from.index()].unsettled.entry(handover) {
+    pub(crate) fn end_receiving(&mut self, from: Seat, handover: u64) {
+        if let Entry::Occupied(mut waits) = self
+            .peers
+            .entry(from)
+            .or_default()
+            .unsettled
+            .entry(handover)
+        {
             *waits.get_mut() -= 1;
             if *waits.get() == 0 {
                 waits.remove();
@@ -188,8 +206,8 @@ impl<V: Clone + Default, P, F> Ledger<V, P, F> {
         }
     }
 
-    fn write(&mut self, to: WorkerId, write: impl FnOnce(&mut Mailbox<F>)) {
-        let peer = &mut self.peers[to.index()];
+    fn write(&mut self, to: Seat, write: impl FnOnce(&mut Mailbox<F>)) {
+        let peer = self.peers.entry(to).or_default();
         if !peer.gone {
             let was_due = peer.mail.is_due();
             write(&mut peer.mail);
@@ -203,14 +221,14 @@ impl<V: Clone + Default, P, F> Ledger<V, P, F> {
     }
 
     /// The next letter to send. One that cannot be sent now is given again after [`Self::link_up`].
-    pub(crate) fn next_letter(&mut self) -> Option<(WorkerId, std::sync::Arc<Letter<F>>)> {
+    pub(crate) fn next_letter(&mut self) -> Option<(Seat, std::sync::Arc<Letter<F>>)> {
         std::iter::from_fn(|| self.due.pop())
-            .find_map(|to| Some((to, self.peers[to.index()].mail.post()?)))
+            .find_map(|to| Some((to, self.peers.entry(to).or_default().mail.post()?)))
     }
 
     /// Reads a letter, which may be a repeat. Its number is then to be acknowledged.
-    pub(crate) fn read(&mut self, from: WorkerId, letter: Letter<F>) {
-        let peer = &mut self.peers[from.index()];
+    pub(crate) fn read(&mut self, from: Seat, letter: Letter<F>) {
+        let peer = self.peers.entry(from).or_default();
         if peer.gone || !peer.mail.is_news(&letter) {
             return;
         }
@@ -242,7 +260,7 @@ impl<V: Clone + Default, P, F> Ledger<V, P, F> {
         }
     }
 
-    fn count_drop(&mut self, key: ValueKey, from: WorkerId) {
+    fn count_drop(&mut self, key: ValueKey, from: Seat) {
         let Some(Owned { holders, .. }) = self.owned(key, from) else {
             return;
         };
@@ -257,7 +275,7 @@ impl<V: Clone + Default, P, F> Ledger<V, P, F> {
     }
 
     /// The peer has read the letter of this number. It may say so more than once.
-    pub(crate) fn acknowledged(&mut self, by: WorkerId, number: u64) {
+    pub(crate) fn acknowledged(&mut self, by: Seat, number: u64) {
         let mut confirmed = Vec::new();
         self.write(by, |mail| confirmed = mail.acknowledged(number));
         for (from, handover) in confirmed {
@@ -265,13 +283,13 @@ impl<V: Clone + Default, P, F> Ledger<V, P, F> {
         }
     }
 
-    pub(crate) fn link_up(&mut self, peer: WorkerId) {
+    pub(crate) fn link_up(&mut self, peer: Seat) {
         self.write(peer, Mailbox::repeat);
     }
 
     /// Nothing more is sent on `link`, and the peer reads nothing from it once it has a newer one.
-    pub(crate) fn link_down(&mut self, peer: WorkerId, link: u64) {
-        let pins = self.peers[peer.index()].pins.iter();
+    pub(crate) fn link_down(&mut self, peer: Seat, link: u64) {
+        let pins = self.peers.entry(peer).or_default().pins.iter();
         let in_doubt = pins
             .filter(|(_, pin)| pin.0 == link)
             .map(|(&handover, _)| handover);
@@ -282,8 +300,8 @@ impl<V: Clone + Default, P, F> Ledger<V, P, F> {
     }
 
     /// The worker is gone for good.
-    pub(crate) fn bury(&mut self, worker: WorkerId) {
-        let peer = &mut self.peers[worker.index()];
+    pub(crate) fn bury(&mut self, worker: Seat) {
+        let peer = self.peers.entry(worker).or_default();
         peer.gone = true;
         (peer.heard, peer.unsettled) = Default::default();
         let pins = std::mem::take(&mut peer.pins).into_values();
@@ -304,10 +322,19 @@ impl<V: Clone + Default, P, F> Ledger<V, P, F> {
             .extend(unheld.map(|(_, owned)| owned.value));
     }
 
-    /// Whether every letter has been acknowledged, but for those to the workers that are `excused`.
-    pub(crate) fn is_quiet(&self, excused: impl Fn(WorkerId) -> bool) -> bool {
-        let mut peers = (0..).map(WorkerId).zip(&self.peers);
-        peers.all(|(id, peer)| peer.mail.is_empty() || excused(id))
+    /// Lets go of every value and pin, and takes no more.
+    pub(crate) fn close(&mut self) {
+        self.is_closed = true;
+        let values = std::mem::take(&mut self.values).into_values();
+        self.effects.freed.extend(values.map(|owned| owned.value));
+        let workers: Vec<_> = self.peers.keys().copied().collect();
+        workers.into_iter().for_each(|worker| self.bury(worker));
+    }
+
+    /// The workers to which there are letters that have not been acknowledged.
+    pub(crate) fn correspondents(&self) -> Vec<Seat> {
+        let busy = self.peers.iter().filter(|(_, peer)| !peer.mail.is_empty());
+        busy.map(|(&worker, _)| worker).collect()
     }
 
     /// How many values this worker owns.
@@ -333,7 +360,7 @@ impl<V: Clone + Default, P, F> Ledger<V, P, F> {
         if self.values.capacity() > 8 * self.values.len() + 1024 {
             self.values.shrink_to(2 * self.values.len());
         }
-        for peer in &mut self.peers {
+        for peer in self.peers.values_mut() {
             peer.pins.shrink_to(2 * peer.pins.len());
             peer.unsettled.shrink_to(2 * peer.unsettled.len());
         }

@@ -11,7 +11,7 @@ use super::*;
 const WORKERS: usize = 4;
 
 /// A value's owner and key.
-type Name = (WorkerId, ValueKey);
+type Name = (Seat, ValueKey);
 /// One worker's reference. Its clones are the handles to it.
 type Handle = Rc<Name>;
 /// Set once it has been made, or is known never to be.
@@ -30,7 +30,7 @@ struct Worker {
     alive: bool,
     handles: Vec<Handle>,
     /// Messages whose frames have come, and not yet their bodies.
-    arriving: Vec<(WorkerId, u64, Vec<Name>)>,
+    arriving: Vec<(Seat, u64, Vec<Name>)>,
     /// Creating calls that have no answer yet, which keep their references.
     creating: Vec<Handle>,
     buried: BTreeSet<usize>,
@@ -48,14 +48,14 @@ struct World {
     at_risk: BTreeSet<Name>,
 }
 
-fn id(index: usize) -> WorkerId {
-    WorkerId(index as u32)
+fn id(index: usize) -> Seat {
+    Seat(index as u32)
 }
 
 impl World {
     fn new() -> Self {
         let worker = |index| Worker {
-            ledger: Ledger::new(id(index), WORKERS),
+            ledger: Ledger::new(id(index)),
             alive: true,
             handles: Vec::new(),
             arriving: Vec::new(),
@@ -180,7 +180,7 @@ impl World {
         let pins = worker
             .ledger
             .peers
-            .iter()
+            .values()
             .flat_map(|peer| peer.pins.values());
         self.at_risk
             .extend(pins.flat_map(|(_, pins)| pins).map(|pin| **pin));
@@ -313,8 +313,8 @@ proptest! {
         }
         world.settle();
         for Worker { ledger, .. } in world.live() {
-            prop_assert!(ledger.len() == 0 && ledger.is_quiet(|_| false));
-            prop_assert!(ledger.peers.iter().all(|peer| peer.pins.len() + peer.unsettled.len() == 0));
+            prop_assert!(ledger.len() == 0 && ledger.correspondents().is_empty());
+            prop_assert!(ledger.peers.values().all(|peer| peer.pins.len() + peer.unsettled.len() == 0));
         }
     }
 }

@@ -1,0 +1,265 @@
+//! Membership of an elastic group: following its roster, watching one's neighbours, and leaving.
+//!
+//! Each worker keeps a link to the members just before and after it, so every death is noticed by
+//! someone, who writes it into the roster. Calls need none of this, and go on while the store is down.
+
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use rpc_store::{Change, Claim, ElasticRoster, Member, Roster, Status, Store, StoreError};
+use tokio::task::JoinSet;
+use tokio::time::{sleep, timeout};
+
+use super::join::{Applicant, Seating, info_of, open_devices, wishes_of};
+use crate::call::Hub;
+use crate::device::{Assignment, Wishes};
+use crate::error::JoinError;
+use crate::id::Seat;
+use crate::link::{Contact, Endpoint};
+use crate::peer::Standing;
+
+/// How long after a failure the store is tried again.
+const RETRY: Duration = Duration::from_secs(1);
+/// How long a worker that leaves waits for the store. Its neighbours can tell of it too.
+const FAREWELL: Duration = Duration::from_secs(2);
+/// While a worker that leaves still has calls, it looks this often.
+const DRAINING: Duration = Duration::from_millis(5);
+
+pub(super) struct Membership {
+    roster: ElasticRoster,
+    hub: Arc<Hub>,
+    endpoint: Arc<Endpoint>,
+    own: Seat,
+    wishes: Wishes,
+}
+
+/// What a worker that has just taken its seat has read of the roster.
+pub(super) struct Arrived {
+    roster: ElasticRoster,
+    wishes: Wishes,
+    /// What has become of the seats so far.
+    history: Vec<Change>,
+}
+
+impl Applicant {
+    pub(super) async fn take_a_seat(
+        &self,
+        store: Arc<dyn Store>,
+        mut claim: Claim,
+        contact: &Contact,
+    ) -> Result<Seating, JoinError> {
+        let mut roster = ElasticRoster::open(store, &self.secret).await?;
+        let (mut members, mut history) = (Vec::new(), Vec::new());
+        let mut take_changes = |roster: &mut ElasticRoster, members: &mut Vec<Member>| {
+            while let Some(change) = roster.next_change() {
+                match change {
+                    Change::Seated(member) => members.push(member),
+                    change => history.push(change),
+                }
+            }
+        };
+        take_changes(&mut roster, &mut members);
+        let present = roster
+            .living()
+            .filter(|(_, status)| **status == Status::Present);
+        let present = present.map(|(seat, _)| &members[seat as usize]);
+        let present = present.map(|member| (member.name.as_str(), wishes_of(member)));
+        let wishes = self.wishes().settle_among(&self.name, present.collect())?;
+        if let Some(problem) = open_devices(wishes.listed()).await {
+            let worker = self.name.clone();
+            return Err(JoinError::Devices { worker, problem });
+        }
+
+        claim.contact = contact.encode_with(&wishes);
+        let own_id = roster.arrive(claim).await?;
+        take_changes(&mut roster, &mut members);
+        let assignment = |member: &Member| {
+            Assignment::between((&self.name, &wishes), (&member.name, &wishes_of(member)))
+        };
+        Ok(Seating {
+            assignments: members.iter().map(assignment).collect(),
+            roster: Roster {
+                run: roster.run(),
+                members,
+                own_id,
+            },
+            doorman: JoinSet::new(),
+            elastic: Some(Arrived {
+                roster,
+                wishes,
+                history,
+            }),
+        })
+    }
+}
+
+impl Membership {
+    pub(super) fn new(arrived: Arrived, hub: Arc<Hub>, endpoint: Arc<Endpoint>) -> Self {
+        let (
+            Arrived {
+                roster,
+                wishes,
+                history,
+            },
+            own,
+        ) = (arrived, hub.own_seat());
+        let mut membership = Self {
+            roster,
+            hub,
+            endpoint,
+            own,
+            wishes,
+        };
+        history
+            .into_iter()
+            .for_each(|change| membership.apply(change));
+        membership
+    }
+
+    /// Gives the hub what has been read from the roster.
+    fn apply(&mut self, change: Change) {
+        let hub = &self.hub;
+        match change {
+            Change::Seated(member) => {
+                let (own, info) = ((hub.info().name(), &self.wishes), info_of(&member));
+                let assignment = Assignment::between(own, (&member.name, &wishes_of(&member)));
+                self.endpoint.add(member);
+                hub.seat(info, assignment);
+            }
+            Change::Became(seat, Status::Applying) => unreachable!("seat {seat} has gone back"),
+            Change::Became(seat, Status::Present) => hub.admit(Seat(seat)),
+            Change::Became(seat, Status::Leaving) => hub.note_leaving(Seat(seat)),
+            Change::Became(seat, Status::Left) => hub.note_gone(Seat(seat), Standing::Finished),
+            Change::Became(seat, Status::Dead(reason)) => {
+                hub.note_gone(Seat(seat), Standing::Dead(reason))
+            }
+        }
+    }
+
+    fn apply_all(&mut self) {
+        while let Some(change) = self.roster.next_change() {
+            self.apply(change);
+        }
+    }
+
+    /// A departure that this worker knows of and the roster does not.
+    fn unreported(&self) -> Option<(u32, Status)> {
+        self.roster
+            .living()
+            .find_map(|(seat, _)| match self.hub.standing(Seat(seat)) {
+                Standing::Present => None,
+                Standing::Dead(reason) => Some((seat, Status::Dead(reason))),
+                Standing::Left | Standing::Finished => Some((seat, Status::Left)),
+            })
+    }
+
+    fn watch_neighbours(&self) {
+        let members = || {
+            let living = self.roster.living();
+            living
+                .filter(|(_, status)| **status != Status::Applying)
+                .map(|(seat, _)| Seat(seat))
+        };
+        let before = members().rfind(|&seat| seat < self.own);
+        for neighbour in before
+            .into_iter()
+            .chain(members().find(|&seat| seat > self.own))
+        {
+            self.hub.keep_linked(neighbour);
+        }
+    }
+
+    /// Waits for one piece of news, from the store or from the links, and passes it to the other.
+    async fn step(&mut self) -> Result<(), StoreError> {
+        self.apply_all();
+        self.watch_neighbours();
+        let (hub, news) = (self.hub.clone(), pin!(self.roster.news()));
+        tokio::select! {
+            news = news => {
+                news?;
+                self.roster.catch_up().await?;
+            }
+            () = hub.until(|| !hub.is_stopped() && self.unreported().is_some()) => {
+                if let Some((seat, status)) = self.unreported() {
+                    self.roster.announce(seat, status).await?;
+                }
+            }
+        }
+        self.apply_all();
+        Ok(())
+    }
+
+    /// Keeps the hub up to date for as long as it is polled.
+    pub(super) async fn follow(&mut self) -> ! {
+        let mut is_down = false;
+        loop {
+            match self.step().await {
+                Ok(()) => is_down = false,
+                Err(error) => {
+                    if !std::mem::replace(&mut is_down, true) {
+                        tracing::warn!(%error, "the store is down: calls go on, but no worker can join");
+                    }
+                    sleep(RETRY).await;
+                }
+            }
+        }
+    }
+
+    /// Waits up to `patience` for any members with this worker's name or id to go, and takes their place.
+    pub(super) async fn be_admitted(&mut self, patience: Duration) -> Result<(), JoinError> {
+        let mut limit = pin!(sleep(patience));
+        loop {
+            self.roster.announce(self.own.0, Status::Present).await?;
+            self.apply_all();
+            let mut rivals = self.roster.rivals();
+            for &(rival, ref clash) in &rivals {
+                tracing::info!("{clash}; waiting to see whether the first is gone");
+                if self.endpoint.has_taken_the_port_of(Seat(rival)) {
+                    self.hub.note_gone(
+                        Seat(rival),
+                        Standing::Dead("its successor has its port".to_owned()),
+                    );
+                }
+                self.hub.keep_linked(Seat(rival));
+            }
+            let Some((_, clash)) = rivals.pop() else {
+                return Ok(());
+            };
+            tokio::select! {
+                stepped = self.step() => stepped?,
+                () = &mut limit => {
+                    self.announce(Status::Left).await;
+                    return Err(clash.into());
+                }
+            }
+        }
+    }
+
+    /// Tells the group, so that new calls stop coming, and waits until this worker has none left.
+    pub(super) async fn drain(&mut self) {
+        self.announce(Status::Leaving).await;
+        let hub = self.hub.clone();
+        let idle = async {
+            // Twice in a row, for calls that were sent just before their callers heard.
+            let mut earlier = None;
+            while hub
+                .tally()
+                .is_none_or(|tally| earlier.replace(tally) != Some(tally))
+            {
+                sleep(DRAINING).await;
+            }
+        };
+        tokio::select! {
+            () = idle => {}
+            _ = self.follow() => {}
+        }
+    }
+
+    pub(super) async fn announce(&mut self, status: Status) {
+        let announced = timeout(FAREWELL, self.roster.announce(self.own.0, status)).await;
+        if !matches!(announced, Ok(Ok(()))) {
+            tracing::debug!("the store has not heard that this worker leaves");
+        }
+    }
+}
