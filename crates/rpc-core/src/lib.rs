@@ -76,7 +76,7 @@ pub mod __private {
     pub use crate::error::Failure;
     pub use crate::id::Seat;
     pub use crate::rref::{Receiver, serve_fallible_stream, serve_stream};
-    pub use crate::wire::Message;
+    pub use crate::wire::{Given, Message};
 }
 
 #[cfg(doctest)]

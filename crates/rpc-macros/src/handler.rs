@@ -79,5 +79,5 @@ pub(crate) fn register(
 
 /// The expression that builds a call, from parameters of the signature's names.
 pub(crate) fn build_call(name: &LitStr, Signature { names, .. }: &Signature) -> TokenStream {
-    quote!(::rpc_core::Call::new(::std::borrow::Cow::Borrowed(#name), (#(#names,)*)))
+    quote!(::rpc_core::Call::new(::std::borrow::Cow::Borrowed(#name), (#(::rpc_core::__private::Given::new(#names),)*)))
 }

@@ -14,7 +14,9 @@ use crate::protocol::{Operation, Outcome};
 
 const SERVER: u32 = 1;
 const ITEM: usize = 1 << 20;
-/// The operations take turns of this length, so that the machine's slow spells fall on all of them.
+/// How many of those one turn brings.
+const ITEMS: usize = 192;
+/// The operations take turns, the small ones of this length, so that the machine's slow spells fall on all of them.
 const SLICE: Duration = Duration::from_millis(10);
 
 /// How many [`Counted`] values this process has.
@@ -75,7 +77,7 @@ async fn item(number: usize) -> Tensor {
 
 #[function]
 async fn items() -> impl Stream<Item = Tensor> {
-    stream::iter((0..).map(stored))
+    stream::iter((0..ITEMS).map(stored))
 }
 
 /// Each operation has about `span` in all.
@@ -105,22 +107,23 @@ async fn time(agent: &Agent, object: &RRef<Counted>, operation: Operation) -> Re
         }
         Operation::Pipelined { depth } => {
             let (start, call) = (Instant::now(), |number| agent.call(SERVER, item(number)));
-            let (mut window, mut taken): (VecDeque<_>, _) = ((0..depth).map(call).collect(), 0);
-            while let Some(reply) = window.pop_front() {
-                check_stored(&reply.await?, taken)?;
-                window.extend((start.elapsed() < SLICE).then(|| call(taken + depth)));
-                taken += 1;
+            let mut window: VecDeque<_> = (0..depth).map(call).collect();
+            for number in 0..ITEMS {
+                check_stored(
+                    &window.pop_front().context("a reply is missing")?.await?,
+                    number,
+                )?;
+                window.extend((number + depth < ITEMS).then(|| call(number + depth)));
             }
-            Ok(start.elapsed() / taken as u32)
+            Ok(start.elapsed() / ITEMS as u32)
         }
         Operation::Stream => {
-            let (start, mut taken) = (Instant::now(), 0);
+            let start = Instant::now();
             let mut items = agent.call(SERVER, items()).await?;
-            while start.elapsed() < SLICE || taken == 0 {
-                check_stored(&items.next().await.context("the stream ended")??, taken)?;
-                taken += 1;
+            for number in 0..ITEMS {
+                check_stored(&items.next().await.context("the stream ended")??, number)?;
             }
-            Ok(start.elapsed() / taken as u32)
+            Ok(start.elapsed() / ITEMS as u32)
         }
     }
 }

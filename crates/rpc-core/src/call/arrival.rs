@@ -119,7 +119,7 @@ fn adopt_then(session: Arc<Session>, mut message: Message, receiving: Receiving,
     });
 }
 
-#[inline]
+#[inline(always)]
 pub(super) fn unpack(
     body: &[u8],
     storages: Vec<Storage>,

@@ -3,7 +3,7 @@
 use std::any::type_name;
 use std::fmt;
 use std::ops::Deref;
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::Ordering::{self, Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, OnceLock};
 use std::time::Instant;
@@ -94,8 +94,8 @@ impl Request {
     }
 
     #[inline]
-    pub(super) fn mark_answered(&self) {
-        self.answered.store(true, SeqCst);
+    pub(super) fn mark_answered(&self, order: Ordering) {
+        self.answered.store(true, order);
     }
 
     #[inline]

@@ -39,7 +39,7 @@ impl Devices {
 
     /// The streams for a handler with these arguments.
     #[inline(never)]
-    pub(super) fn streams_for(&self, arguments: &Message) -> Option<CallStreams> {
+    pub(super) fn streams_for(&self, arguments: &mut Message) -> Option<CallStreams> {
         let of_kind = |(converter, devices): &(&dyn Converter, _)| {
             converter.streams(devices, storages_of(*converter, arguments))
         };
@@ -79,7 +79,7 @@ impl Devices {
 
     /// Makes this thread's current streams follow the tensors of a result.
     #[inline(never)]
-    pub(super) fn acquire(&self, result: &Message) -> Result<(), DeviceError> {
+    pub(super) fn acquire(&self, result: &mut Message) -> Result<(), DeviceError> {
         self.0.iter().try_for_each(
             |&(converter, _)| match &storages_of(converter, result)[..] {
                 [] => Ok(()),
@@ -89,7 +89,7 @@ impl Devices {
     }
 }
 
-fn storages_of(converter: &dyn Converter, message: &Message) -> Vec<Storage> {
+fn storages_of(converter: &dyn Converter, message: &mut Message) -> Vec<Storage> {
     let is_its = |storage: &&Storage| storage.device().kind() == converter.kind();
     message.on_devices().filter(is_its).cloned().collect()
 }

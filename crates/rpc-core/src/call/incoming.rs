@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use parking_lot::MutexGuard;
-use smallvec::SmallVec;
+use smallvec::{SmallVec, smallvec};
 
 use super::arrival::{Body, control, unpack};
 use super::context::{Request, Served};
@@ -11,6 +11,7 @@ use super::courier::Waybill;
 use super::function::{self, Entry};
 use super::hub::Hub;
 use super::inbox::Inbox;
+use super::outgoing::{Answer, Answers};
 use super::refs::Receiving;
 use super::serve::{Job, Responder};
 use super::session::Session;
@@ -21,13 +22,14 @@ use crate::link::Attachments;
 use crate::peer::Standing;
 use crate::wire::{Frame, Header, Heading, Kind, Malformed, Parsed};
 
-/// The frames of one look at a link. A run of requests takes each lock once, and not once for each.
+/// The frames of one look at a link. A run of requests or of replies takes each lock only once.
 pub(super) struct Intake<'a> {
     session: &'a Arc<Session>,
     now: Moment,
     /// Held only from one request to the next.
     inbox: Option<MutexGuard<'a, Inbox>>,
-    jobs: SmallVec<[Job; 2]>,
+    jobs: SmallVec<[Job; 16]>,
+    answers: Answers,
 }
 
 impl<'a> Intake<'a> {
@@ -38,6 +40,7 @@ impl<'a> Intake<'a> {
             now,
             inbox: None,
             jobs: SmallVec::new(),
+            answers: Answers::new(),
         }
     }
 
@@ -47,7 +50,24 @@ impl<'a> Intake<'a> {
         let (session, hub) = (self.session, &self.session.hub);
         if frame.header.kind != Kind::Request {
             self.inbox = None;
-            return hub.dispatch(session, &frame, attachments);
+            return match attachments {
+                Attachments::Here(storages)
+                    if frame.header.kind == Kind::Reply && !frame.header.has(Header::CARGO) =>
+                {
+                    let result = unpack(frame.body, storages, Ok(Vec::new()))?
+                        .map_err(|kind| kind.ran(true));
+                    self.answers.push(Answer::new(frame.header.call, result));
+                    if self.answers.len() == self.answers.inline_size() {
+                        self.finish();
+                    }
+                    Ok(())
+                }
+                attachments => {
+                    // They came first, and this may be a goodbye.
+                    self.finish();
+                    hub.dispatch(session, &frame, attachments)
+                }
+            };
         }
         let Some(mut responder) = self.admit(&mut frame)? else {
             return Ok(());
@@ -135,12 +155,15 @@ impl<'a> Intake<'a> {
         Ok(None)
     }
 
-    /// Hands the requests to the handler threads.
+    /// Hands the requests to the handler threads, and the replies to their callers.
     #[inline]
     pub(super) fn finish(&mut self) {
         self.inbox = None;
         if !self.jobs.is_empty() {
             self.session.hub.submit(self.jobs.drain(..));
+        }
+        if !self.answers.is_empty() {
+            (self.session.hub).answer(&self.session.peer, &mut self.answers);
         }
     }
 
@@ -180,7 +203,8 @@ impl Hub {
             Kind::Request => unreachable!("the intake takes requests"),
             Kind::Reply => {
                 self.with_body(session, frame, attachments, move |hub, session, result| {
-                    hub.answer(&session.peer, id, result.map_err(|kind| kind.ran(true)));
+                    let answer = Answer::new(id, result.map_err(|kind| kind.ran(true)));
+                    hub.answer(&session.peer, &mut smallvec![answer]);
                     Ok(())
                 })
             }
@@ -190,7 +214,7 @@ impl Hub {
                         Err(kind) => kind.ran(true),
                         failure => control(failure)?,
                     };
-                    hub.answer(&session.peer, id, Err(failure));
+                    hub.answer(&session.peer, &mut smallvec![Answer::new(id, Err(failure))]);
                     Ok(())
                 })
             }

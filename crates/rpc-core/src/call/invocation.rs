@@ -1,6 +1,6 @@
 //! What the code that the macros generate is given, and how it ends: with a result or a kept value.
 
-use std::any::{Any, type_name};
+use std::any::{Any, TypeId, type_name};
 use std::error::Error;
 use std::marker::PhantomData;
 
@@ -11,7 +11,8 @@ use super::context;
 use super::function::Outcome;
 use super::refs::{Access, Encoder, Value};
 use crate::error::{CallErrorKind, Failure};
-use crate::wire::Message;
+use crate::tensor::Tensor;
+use crate::wire::{Given, Message};
 
 /// One run of a handler.
 #[doc(hidden)]
@@ -71,6 +72,14 @@ impl Scope {
     pub fn finish<T: Send + Sync + 'static>(self, value: T, encoder: Encoder) -> Finished {
         match self.keeps {
             true => Ok(keep(value, encoder)),
+            false if TypeId::of::<T>() == TypeId::of::<Tensor>() => {
+                let mut value = Some(value);
+                let tensor = (&mut value as &mut dyn Any).downcast_mut::<Option<Tensor>>();
+                encode::<Given<Tensor>>(&Given::new(
+                    tensor.and_then(Option::take).expect("it is one"),
+                ))
+                .map(Returned::Encoded)
+            }
             false => encoder(&value).map(Returned::Encoded),
         }
     }

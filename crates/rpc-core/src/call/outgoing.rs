@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::MutexGuard;
+use smallvec::SmallVec;
 
 use super::context::{self, Served};
 use super::courier::Waybill;
@@ -48,6 +49,24 @@ pub(super) struct Aim<'a> {
     /// The name under which its result stays with the callee.
     pub(super) makes: Option<ValueKey>,
     pub(super) when_full: WhenFull,
+}
+
+/// What has come for a call.
+pub(super) struct Answer {
+    id: u64,
+    outcome: Outcome,
+    /// Its waiter, once that has been looked up.
+    slot: Option<Slot>,
+}
+
+pub(super) type Answers = SmallVec<[Answer; 16]>;
+
+impl Answer {
+    #[inline]
+    pub(super) fn new(id: u64, outcome: Outcome) -> Self {
+        let slot = None;
+        Self { id, outcome, slot }
+    }
 }
 
 impl Hub {
@@ -148,6 +167,7 @@ impl Hub {
         }
         let others = state.outbox.len();
         let call = NewCall {
+            at_once: frame.is_alone(),
             frame,
             waiter: slot,
             account,
@@ -204,7 +224,7 @@ impl Hub {
     #[inline(always)]
     fn depart_in_stream(
         self: &Arc<Self>,
-        mut state: MutexGuard<'_, PeerState>,
+        state: MutexGuard<'_, PeerState>,
         departure: Departure<Frame>,
         others: usize,
         now: Moment,
@@ -214,10 +234,7 @@ impl Hub {
             2.. if self.leases.ask(now, others) => Pace::Batched,
             _ => Pace::Crowded,
         };
-        let PeerState {
-            outbox, session, ..
-        } = &mut *state;
-        let (id, session) = (departure.id, session.as_ref().expect(LINKED));
+        let (id, session) = (departure.id, state.session.as_ref().expect(LINKED));
         let batch = (others / 4)
             .next_power_of_two()
             .clamp(*BATCH.start(), *BATCH.end());
@@ -226,9 +243,9 @@ impl Hub {
             pace == Pace::Batched && (id & (batch as u64 - 1) == 0 || !session.handoff.is_awake());
         let polled = polls.then(|| session.clone());
         if departure.frame.is_alone() {
-            // This is quick and cannot fail, so it is done under the lock, which saves taking it again.
+            // This is quick and cannot fail, so it is done under the lock, as the outbox has been told.
             let ticket = self.send(session, stamped(departure, now), pace);
-            outbox.sent(id, ticket.expect("only attachments need memory"));
+            debug_assert!(matches!(ticket, Ok(None)), "only attachments need more");
             drop(state);
         } else {
             let session = session.clone();
@@ -289,27 +306,36 @@ impl Hub {
         }
     }
 
-    /// Ends a call with the peer's answer.
-    #[inline(always)]
-    pub(super) fn answer(&self, peer: &Peer, id: u64, mut outcome: Outcome) {
-        let mut state = peer.state.lock();
-        let Some((waiter, account, deadline)) = state.outbox.answer(id) else {
-            return;
-        };
-        let others_wait = state.wants_credit || !state.outbox.would_depart(account);
+    /// Ends calls with the peer's answers, and leaves `answers` empty. The lock is taken once for all.
+    #[inline]
+    pub(super) fn answer(&self, peer: &Peer, answers: &mut Answers) {
+        let (mut state, mut to_drain) = (peer.state.lock(), SmallVec::<[_; 2]>::new());
+        for Answer { id, outcome, slot } in answers.iter_mut() {
+            let Some((waiter, account, deadline)) = state.outbox.answer(*id) else {
+                continue;
+            };
+            *slot = waiter;
+            if (state.wants_credit || !state.outbox.would_depart(account))
+                && !to_drain.contains(&account)
+            {
+                to_drain.push(account);
+            }
+            // The handler's side often notices the deadline first, and fails in its own way.
+            if let Err(failure) = outcome
+                && deadline <= Moment::now()
+            {
+                failure.0.kind = CallErrorKind::TimedOut;
+            }
+        }
         drop(state);
-        // The handler's side often notices the deadline first, and fails in its own way.
-        if let Err(failure) = &mut outcome
-            && deadline <= Moment::now()
-        {
-            failure.0.kind = CallErrorKind::TimedOut;
+        for Answer { outcome, slot, .. } in answers.drain(..) {
+            if let Some(slot) = slot {
+                slot.fill(outcome);
+            }
         }
-        if let Some(slot) = waiter {
-            slot.fill(outcome);
-        }
-        if others_wait {
-            self.drain(peer, account);
-        }
+        to_drain
+            .into_iter()
+            .for_each(|account| self.drain(peer, account));
     }
 
     /// Ends a call for `reason` without waiting for its answer, and cancels its handler.

@@ -225,9 +225,9 @@ impl<T: DeserializeOwned> Reply<T> {
 
     #[inline]
     fn decode(&self, pending: &Pending, outcome: Outcome) -> Result<T, CallError> {
-        let decoded = outcome.and_then(|message| {
+        let decoded = outcome.and_then(|mut message| {
             if !pending.hub.devices.is_empty() {
-                let acquired = pending.hub.devices.acquire(&message);
+                let acquired = pending.hub.devices.acquire(&mut message);
                 acquired.map_err(|error| CallErrorKind::from(error).ran(true))?;
             }
             message

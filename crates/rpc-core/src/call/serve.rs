@@ -4,7 +4,7 @@ use std::any::Any;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::Pin;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
 use std::task::{Context, Poll, ready};
 
 use futures_util::future::BoxFuture;
@@ -80,7 +80,7 @@ impl Job {
                 }
             }
         } else if !devices.is_empty() {
-            responder.streams = devices.streams_for(&arguments);
+            responder.streams = devices.streams_for(&mut arguments);
         }
         let keeps = responder.makes.is_some();
         let invocation = Invocation {
@@ -209,7 +209,9 @@ impl Responder {
         }
         let (session, id) = (&self.served().session, self.served().id);
         // First: whoever ends the session clears out the answered calls, or else this does below.
-        self.served().mark_answered();
+        // In a batch the order is not worth its cost, and the next heartbeat clears out what is missed.
+        self.served()
+            .mark_answered(if batched { Release } else { SeqCst });
         let ended = session.has_ended();
         let pace = match batched && !ended {
             true => Pace::Batched,

@@ -61,6 +61,8 @@ pub(crate) struct NewCall<F, W> {
     pub(crate) deadline: Moment,
     /// The value that it is a method of.
     pub(crate) target: Option<ValueKey>,
+    /// Whether it is sent before the outbox is next used, if it departs now. Its sender need not report that.
+    pub(crate) at_once: bool,
 }
 
 /// A call to send now. Its sender then reports back with [`Outbox::sent`].
@@ -202,6 +204,7 @@ impl<F, W, T: Copy> Outbox<F, W, T> {
             account,
             deadline,
             target,
+            at_once,
             ..
         } = call;
         let convoy = target.filter(|_| !departs);
@@ -212,7 +215,11 @@ impl<F, W, T: Copy> Outbox<F, W, T> {
         let (stage, admission) = if departs {
             balance.in_flight += cost;
             (
-                Stage::Departing,
+                if at_once {
+                    Stage::Sent(None)
+                } else {
+                    Stage::Departing
+                },
                 Admission::Departs(Departure {
                     id,
                     frame,

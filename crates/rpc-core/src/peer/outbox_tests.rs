@@ -21,6 +21,7 @@ fn call(number: usize, depth: u16, bytes: usize) -> NewCall<usize, usize> {
         bytes,
         deadline,
         target: None,
+        at_once: false,
     }
 }
 

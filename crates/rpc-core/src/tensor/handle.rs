@@ -22,7 +22,7 @@ thread_local! {
 #[derive(Clone)]
 pub(crate) struct Handle(Option<Arc<View>>);
 
-const PRESENT: &str = "taken only when dropped";
+const PRESENT: &str = "taken only to be dropped";
 
 impl Handle {
     #[inline]
@@ -53,6 +53,12 @@ impl Handle {
     #[inline]
     pub(crate) fn over(storage: Storage, dtype: DType) -> Self {
         Self::new(storage, dtype, Layout::default())
+    }
+
+    /// Moves the view out. This handle must not be used afterwards, but for this method and dropping.
+    #[inline]
+    pub(crate) fn take(&mut self) -> Option<Self> {
+        self.0.take().map(|view| Self(Some(view)))
     }
 
     #[inline]

@@ -12,15 +12,35 @@ use crate::device::{Axis, Step};
 pub(crate) const MAX_DIMS: usize = 64;
 
 /// Checked when it is made: no product of its sizes and no position in it overflows.
-#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Layout {
     /// The shape, then the strides.
     dims: SmallVec<[usize; 8]>,
     offset: usize,
+    /// How many elements lie from the first to just past the last. This and the next follow from `dims`,
+    /// and every use of a tensor's bytes needs them.
+    reach: usize,
+    is_contiguous: bool,
+}
+
+/// That of a scalar.
+impl Default for Layout {
+    fn default() -> Self {
+        let dims = SmallVec::new();
+        Self {
+            dims,
+            offset: 0,
+            reach: 1,
+            is_contiguous: true,
+        }
+    }
 }
 
 /// Any count of elements up to this can be turned into bytes and added to another.
 const MAX_ELEMENTS: usize = usize::MAX / 64;
+
+/// The reach of a layout that was refused.
+const REFUSED: usize = usize::MAX;
 
 impl Layout {
     #[inline]
@@ -38,45 +58,65 @@ impl Layout {
 
     /// From the shape followed by as many strides.
     fn from_dims(dims: SmallVec<[usize; 8]>, offset: usize) -> Result<Self, TensorError> {
-        let layout = Self { dims, offset };
+        let mut layout = Self {
+            dims,
+            offset,
+            ..Self::default()
+        };
         let ndim = layout.shape().len();
         ensure_shape!(
             ndim <= MAX_DIMS,
             "{ndim} dimensions are over the limit of {MAX_DIMS}"
         );
-        ensure_shape!(
-            layout.is_within_limits(),
-            "shape {:?} is too large",
-            layout.shape()
-        );
+        ensure_shape!(layout.measure(), "shape {:?} is too large", layout.shape());
         Ok(layout)
     }
 
     /// Becomes the layout with these bytes of [`Self::dims`]. It must not be used if this is false.
     #[inline]
     pub(super) fn read(&mut self, bytes: &[u8], offset: usize) -> bool {
-        self.dims.clear();
-        bytes
+        let dims = bytes
             .as_chunks()
             .0
             .iter()
-            .for_each(|&dim| self.dims.push(usize::from_le_bytes(dim)));
-        self.offset = offset;
-        self.is_within_limits()
+            .map(|&dim| usize::from_le_bytes(dim));
+        // A recycled tensor mostly had this very layout.
+        if self.offset == offset
+            && self.dims.iter().copied().eq(dims.clone())
+            && self.reach != REFUSED
+        {
+            return true;
+        }
+        (self.dims, self.offset) = (dims.collect(), offset);
+        self.measure()
     }
 
-    #[inline]
-    fn is_within_limits(&self) -> bool {
-        let (count, last) =
+    /// Works out what follows from the dimensions. False if they are over the limits.
+    fn measure(&mut self) -> bool {
+        let (count, reach) =
             self.axes()
-                .fold((1usize, self.offset), |(count, last), (size, stride)| {
-                    let reach = size.saturating_sub(1).saturating_mul(stride);
+                .fold((1usize, 0usize), |(count, reach), (size, stride)| {
+                    let further = size.saturating_sub(1).saturating_mul(stride);
                     (
                         count.saturating_mul(size.max(1)),
-                        last.saturating_add(reach),
+                        reach.saturating_add(further),
                     )
                 });
-        self.shape().len() <= MAX_DIMS && count.max(last) <= MAX_ELEMENTS
+        let is_valid = self.shape().len() <= MAX_DIMS
+            && count.max(reach.saturating_add(self.offset)) <= MAX_ELEMENTS;
+        let is_empty = self.shape().contains(&0);
+        self.reach = match is_valid {
+            true => {
+                if is_empty {
+                    0
+                } else {
+                    reach + 1
+                }
+            }
+            false => REFUSED,
+        };
+        self.is_contiguous = is_valid && (is_empty || self.inner_run().0 == 0);
+        is_valid
     }
 
     pub(crate) fn contiguous(shape: &[usize]) -> Result<Self, TensorError> {
@@ -139,16 +179,15 @@ impl Layout {
     /// From the first element in memory to just past the last. Empty, at zero, if there is none.
     #[inline]
     pub(crate) fn span(&self) -> Range<usize> {
-        if self.shape().contains(&0) {
-            return 0..0;
+        match self.reach {
+            0 => 0..0,
+            reach => self.offset..self.offset + reach,
         }
-        let reach: usize = self.axes().map(|(size, stride)| (size - 1) * stride).sum();
-        self.offset..self.offset + reach + 1
     }
 
     #[inline]
     pub(crate) fn is_contiguous(&self) -> bool {
-        self.shape().contains(&0) || self.inner_run().0 == 0
+        self.is_contiguous
     }
 
     /// How many outer dimensions are left around the longest contiguous run, and that run's length.

@@ -125,7 +125,8 @@ struct Place {
 
 /// A message whose bytes have been chosen, so that its size is known.
 pub(super) struct Body<'a> {
-    message: &'a mut Contents,
+    payload: &'a [u8],
+    tables: &'a mut Tables,
     /// The place of a lone tensor, which is the common case.
     only: Place,
     /// The places of several.
@@ -139,11 +140,12 @@ pub(super) struct Body<'a> {
 impl<'a> Body<'a> {
     #[inline]
     pub(super) fn new(message: &'a mut Contents) -> Self {
-        let len = size_of::<Counts>()
-            + message.payload.len()
-            + size_of::<Address>() * message.tables.references.len();
+        let (payload, tables) = (&message.payload[..], message.tables.get_mut());
+        let len =
+            size_of::<Counts>() + payload.len() + size_of::<Address>() * tables.references.len();
         Self {
-            message,
+            payload,
+            tables,
             only: Place::default(),
             places: Vec::new(),
             len,
@@ -158,7 +160,7 @@ impl<'a> Body<'a> {
         bound: Bound,
         parcels: &mut Vec<Parcel>,
     ) -> Result<(), CallErrorKind> {
-        let places = match &mut self.message.tables.tensors[..] {
+        let places = match &mut self.tables.tensors[..] {
             [] => return Ok(()),
             [tensor] => {
                 self.only = alone(tensor, 0).map_err(unsendable)?;
@@ -171,7 +173,7 @@ impl<'a> Body<'a> {
         };
         // One is kept for the body itself.
         let mut attachments_left = MAX_ATTACHMENTS - 1;
-        for (index, (tensor, place)) in (0..).zip(self.message.tables.tensors.iter().zip(places)) {
+        for (index, (tensor, place)) in (0..).zip(self.tables.tensors.iter().zip(places)) {
             let (storage, len) = (tensor.storage(), place.bytes.len());
             if (!map.is_empty() || storage.as_bytes().is_none()) && place.first == index {
                 let (storage, range) = (storage.clone(), place.bytes.clone());
@@ -193,13 +195,13 @@ impl<'a> Body<'a> {
     /// Writes exactly `self.len` bytes, and adds the attachments.
     #[inline]
     pub(super) fn write(&self, out: &mut impl BufMut, attachments: &mut Vec<Attachment>) {
-        let Contents {
+        let (
             payload,
-            tables: Tables {
+            Tables {
                 tensors,
                 references,
             },
-        } = &*self.message;
+        ) = (self.payload, &*self.tables);
         out.put_slice(bytemuck::bytes_of(&Counts {
             payload: payload.len() as u64,
             tensors: tensors.len() as u32,
@@ -302,13 +304,11 @@ pub(super) fn read(
 ) -> Result<Result<Message, OutOfMemory>, Malformed> {
     let counts: Counts = bytemuck::pod_read_unaligned(take(&mut body, size_of::<Counts>())?);
     let mut message = Message::default();
-    let Contents {
-        payload,
-        tables: Tables {
-            tensors,
-            references,
-        },
-    } = &mut *message.0;
+    let Contents { payload, tables } = &mut *message.0;
+    let Tables {
+        tensors,
+        references,
+    } = tables.get_mut();
     payload.extend_from_slice(take(&mut body, counts.payload as usize)?);
     for _ in 0..counts.references {
         let [owner, key]: Address =

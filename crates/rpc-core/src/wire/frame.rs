@@ -135,7 +135,7 @@ impl Frame {
             references,
             ..
         } = &mut *frame;
-        let carried = &message.0.tables.references;
+        let carried = &message.0.tables.get_mut().references;
         if carried.iter().any(|reference| reference.group != group) {
             let cause = "a reference belongs to another group, or to an earlier run of this one";
             return Err(CallErrorKind::Encode(cause.to_owned()));
@@ -177,7 +177,7 @@ impl Frame {
         }
         if header.has(Header::REFERENCES) {
             drop(body);
-            std::mem::swap(references, &mut message.0.tables.references);
+            std::mem::swap(references, &mut message.0.tables.get_mut().references);
         }
         Ok(frame)
     }

@@ -1,24 +1,18 @@
 //! Serde for whole values: the MessagePack payload, with its tensors and references set aside.
-//!
-//! In the payload a tensor is extension type 1 and a reference type 2, each holding its index in a table.
 
 use std::cell::RefCell;
 use std::thread::LocalKey;
 
 use rmp::Marker;
-use serde::de::{DeserializeOwned, Error as _};
-use serde::ser::Error as _;
-use serde::{Deserialize, Deserializer, Serialize, Serializer};
-use serde_bytes::ByteArray;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 
+use super::aside::{INCOMING, OUTGOING, Payload};
 use super::recycled::{Recycle, Recycled, Spares};
 use super::{Reference, depth};
 use crate::device::Storage;
 use crate::error::{CallErrorKind, Failure};
 use crate::tensor::Tensor;
-
-scoped_tls::scoped_thread_local!(static OUTGOING: RefCell<Tables>);
-scoped_tls::scoped_thread_local!(static INCOMING: Tables);
 
 /// An encoded value.
 #[doc(hidden)]
@@ -28,7 +22,7 @@ pub struct Message(pub(super) Recycled<Contents>);
 #[derive(Debug, Default)]
 pub(super) struct Contents {
     pub(super) payload: Vec<u8>,
-    pub(super) tables: Tables,
+    pub(super) tables: RefCell<Tables>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -52,7 +46,7 @@ impl Recycle for Contents {
         let Tables {
             tensors,
             references,
-        } = &mut self.tables;
+        } = self.tables.get_mut();
         tensors.clear();
         references.clear();
         self.payload.capacity() <= 512 && tensors.capacity() + references.capacity() <= 32
@@ -62,17 +56,17 @@ impl Recycle for Contents {
 impl Message {
     /// The storages of its tensors that are not in host memory. One may come more than once.
     #[inline]
-    pub(crate) fn on_devices(&self) -> impl Iterator<Item = &Storage> {
-        let storages = self.0.tables.tensors.iter().map(Tensor::storage);
+    pub(crate) fn on_devices(&mut self) -> impl Iterator<Item = &Storage> {
+        let storages = self.tensors_mut().iter().map(Tensor::storage);
         storages.filter(|storage| storage.as_bytes().is_none())
     }
 
     pub(crate) fn tensors_mut(&mut self) -> &mut [Tensor] {
-        &mut self.0.tables.tensors
+        &mut self.0.tables.get_mut().tensors
     }
 
     pub(crate) fn references_mut(&mut self) -> &mut [Reference] {
-        &mut self.0.tables.references
+        &mut self.0.tables.get_mut().references
     }
 
     /// Whether the value is a tuple or `()`, as a function's arguments are.
@@ -93,12 +87,9 @@ impl Message {
     #[inline]
     pub(super) fn append<T: Serialize + ?Sized>(&mut self, value: &T) -> Result<(), Failure> {
         let Contents { payload, tables } = &mut *self.0;
-        let growing = RefCell::new(std::mem::take(tables));
-        let written = OUTGOING.set(&growing, || {
+        OUTGOING.set(tables, || {
             rmp_serde::encode::write_named(payload, value).map_err(unsendable)
-        });
-        *tables = growing.into_inner();
-        written
+        })
     }
 
     /// Consumes the message, so that the value holds the only handles to its tensors.
@@ -107,7 +98,7 @@ impl Message {
         let Contents { payload, tables } = &mut *self.0;
         depth::check(payload)?;
         let mut unknown = None;
-        let mut reader = rmp_serde::Deserializer::from_read_ref(&payload[..]);
+        let mut reader = Payload::from_read_ref(&payload[..]);
         // Watching for unknown fields has a cost, and only a map can have any.
         let plain = payload.len() <= 32
             && !payload
@@ -152,51 +143,4 @@ fn in_words(marker: Marker) -> &'static str {
         Marker::FixExt4 => "a tensor or a reference",
         _ => "a value of another type",
     }
-}
-
-/// rmp-serde turns a struct of this name into a MessagePack extension.
-#[derive(Serialize, Deserialize)]
-#[serde(rename = "_ExtStruct")]
-struct Extension((i8, ByteArray<4>));
-
-/// Implements serde for what is set aside in a table, with its extension type and its name in errors.
-macro_rules! set_aside {
-    ($type:ty, $table:ident, $extension:literal, $what:literal) => {
-        impl Serialize for $type {
-            fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-                if !OUTGOING.is_set() {
-                    return Err(S::Error::custom(outside_a_call($what)));
-                }
-                let index = OUTGOING.with(|tables| {
-                    let table = &mut tables.borrow_mut().$table;
-                    table.push(self.clone());
-                    u32::try_from(table.len() - 1).map_err(S::Error::custom)
-                })?;
-                Extension(($extension, index.to_le_bytes().into())).serialize(serializer)
-            }
-        }
-
-        impl<'de> Deserialize<'de> for $type {
-            fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-                if !INCOMING.is_set() {
-                    return Err(D::Error::custom(outside_a_call($what)));
-                }
-                let other = || D::Error::custom(concat!("found another value in place of ", $what));
-                let Extension((kind, index)) =
-                    Extension::deserialize(deserializer).map_err(|_| other())?;
-                let index = u32::from_le_bytes(*index) as usize;
-                // Cloned and not taken: an untagged enum may read the same one more than once.
-                let found = INCOMING.with(|tables| tables.$table.get(index).cloned());
-                found.filter(|_| kind == $extension).ok_or_else(other)
-            }
-        }
-    };
-}
-
-set_aside!(Tensor, tensors, 1, "a tensor");
-set_aside!(Reference, references, 2, "a reference");
-
-#[cold]
-fn outside_a_call(what: &str) -> String {
-    format!("{what} can be serialized only as part of a call or its result")
 }

@@ -3,6 +3,7 @@
 //! A value becomes a [`Message`], a message is packed into a [`Frame`], and a link carries the frame.
 //! docs/architecture.md has the byte layout.
 
+mod aside;
 mod body;
 mod depth;
 mod frame;
@@ -15,6 +16,7 @@ mod reference;
 mod sealed;
 mod spans;
 
+pub use aside::Given;
 pub(crate) use body::{Attachment, MAX_ATTACHMENTS};
 pub(crate) use frame::{Frame, Heading, MAX_FRAME, Parsed, Terms};
 pub(crate) use header::{Header, Kind};

@@ -20,7 +20,7 @@ impl Sealed {
 
     pub(crate) fn open<T: DeserializeOwned>(self) -> Result<T, String> {
         let mut message = Message::default();
-        (message.0.payload, message.0.tables) = (self.0.into_vec(), self.1);
+        (message.0.payload, message.0.tables) = (self.0.into_vec(), self.1.into());
         message.decode()
     }
 }
@@ -28,7 +28,7 @@ impl Sealed {
 impl From<Message> for Sealed {
     fn from(mut message: Message) -> Self {
         let Contents { payload, tables } = std::mem::take(&mut *message.0);
-        Self(payload.into(), tables)
+        Self(payload.into(), tables.into_inner())
     }
 }
 
@@ -55,10 +55,12 @@ impl Batch {
 
     /// After an error the batch is as it was.
     pub(crate) fn push(&mut self, item: &impl Serialize) -> Result<(), Failure> {
-        let Contents { payload, tables } = &*self.message.0;
+        let Contents { payload, tables } = &mut *self.message.0;
+        let tables = tables.get_mut();
         let before = (payload.len(), tables.tensors.len(), tables.references.len());
         let appended = self.message.append(item);
         let Contents { payload, tables } = &mut *self.message.0;
+        let tables = tables.get_mut();
         if appended.is_err() {
             payload.truncate(before.0);
             tables.tensors.truncate(before.1);

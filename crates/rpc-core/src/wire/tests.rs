@@ -121,7 +121,7 @@ proptest! {
         let message = Parsed::new(&frame.bytes).and_then(|parsed| Message::unpack(parsed.body, received(&frame), &mut []));
         if let Ok(Ok(message)) = message {
             prop_assert!(cut.is_none(), "a frame that was cut short passed");
-            prop_assert!(message.0.tables.tensors.iter().all(|view| view.view.byte_span().end <= view.storage().len()));
+            prop_assert!(message.0.tables.borrow().tensors.iter().all(|view| view.view.byte_span().end <= view.storage().len()));
             let _ = message.decode::<Vec<Tensor>>();
         }
     }
