@@ -138,7 +138,7 @@ pub enum CallErrorKind {
     /// The call is nested in a method of the same object, and one of the two takes `&mut self`.
     #[error(
         "it is nested in a method of the same object, and would wait for that for ever; make both \
-         take &self, or make the call detached and do not wait for it"
+         take &self, or start the chain with .with().detached() and do not wait for it"
     )]
     Reentrant,
     /// The deadline passed.

@@ -31,6 +31,11 @@ pub(super) fn with_current<T>(act: impl FnOnce(Option<&Served>) -> T) -> T {
     }
 }
 
+/// Lets the calls made through the running handler's context outlast its deadline, as its stream does.
+pub(crate) fn lift_current_deadline() {
+    CURRENT.with(|served| served.deadline.store(Moment::NEVER.0, Relaxed));
+}
+
 /// Runs `act` with the agent whose handler this thread is running.
 pub(crate) fn current_origin<T>(act: impl FnOnce(Origin<'_>) -> T) -> T {
     CURRENT.with(|served| {
@@ -69,6 +74,10 @@ pub(super) struct Request {
     pub(super) turn: OnceLock<(u32, Option<Device>)>,
     /// Whether its long wait for that turn has been logged.
     reported: AtomicBool,
+    /// Whether its handler is the agent's own, and so waits on the agent's own runtime.
+    pub(super) is_builtin: AtomicBool,
+    /// For such a call: whether its link has its answer.
+    pub(super) has_left: AtomicBool,
     deadline: AtomicU64,
     detached: AtomicBool,
     /// Whether the caller has given up the result of a detached call.
@@ -156,7 +165,7 @@ impl Served {
     #[inline]
     pub(super) fn turn(&self) -> Option<TurnMark> {
         Some(TurnMark {
-            key: self.target?,
+            key: self.target.filter(|_| !self.is_answered())?,
             epoch: self.request.turn.get()?.0,
             owner: self.session.hub.own_seat,
         })
@@ -180,6 +189,18 @@ impl CallContext {
     /// The worker that made the call.
     pub fn caller(&self) -> &WorkerInfo {
         &self.0.session.peer.info
+    }
+
+    /// For a handler that runs no user code, and must go on while the user's runtime is busy.
+    pub(crate) fn leave_user_runtime(&self) {
+        self.0.is_builtin.store(true, Relaxed);
+    }
+
+    /// Whether the answer of such a handler is on its way.
+    pub(crate) fn answer_has_left(&self) -> bool {
+        let has_left = self.0.has_left.load(SeqCst);
+        self.0.session.flush();
+        has_left
     }
 
     pub(crate) fn caller_seat(&self) -> Seat {

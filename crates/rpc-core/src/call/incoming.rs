@@ -20,7 +20,7 @@ use crate::error::{CallErrorKind, Failure};
 use crate::id::Seat;
 use crate::link::Attachments;
 use crate::peer::Standing;
-use crate::wire::{Frame, Header, Heading, Kind, Malformed, Parsed};
+use crate::wire::{Bound, Frame, Header, Heading, Kind, Malformed, Parsed};
 
 /// The frames of one look at a link. A run of requests or of replies takes each lock only once.
 pub(super) struct Intake<'a> {
@@ -209,6 +209,8 @@ impl Hub {
                 })
             }
             Kind::Failure => {
+                // A call can be refused before its parcels have left.
+                session.withdraw_parcels(Waybill::new(Bound::Out, id), CallErrorKind::Cancelled);
                 self.with_body(session, frame, attachments, move |hub, session, failure| {
                     let failure: Failure = match failure {
                         Err(kind) => kind.ran(true),
@@ -249,7 +251,10 @@ impl Hub {
             }
             Kind::Taken => session.take_receipt(id),
             Kind::Note => session.take_note(frame.heading.name, frame.body),
-            Kind::Cancel => steer(Served::cancel),
+            Kind::Cancel => {
+                session.withdraw_parcels(Waybill::new(Bound::Back, id), CallErrorKind::Cancelled);
+                steer(Served::cancel)
+            }
             Kind::Detach => steer(|served| served.detach()),
             Kind::Ping => {
                 session.signal(Frame::signal(Kind::Heartbeat, 0));

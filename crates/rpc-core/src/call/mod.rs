@@ -42,7 +42,7 @@ mod turns;
 mod watch;
 
 pub use context::CallContext;
-pub(crate) use context::current_origin;
+pub(crate) use context::{current_origin, lift_current_deadline};
 pub use courier::DevicePath;
 pub use function::Function;
 pub(crate) use function::check_functions;

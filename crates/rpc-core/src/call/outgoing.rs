@@ -113,7 +113,9 @@ impl Hub {
                     (parent.depth.checked_add(1)).ok_or(CallErrorKind::TooDeep { limit })?;
                 (options.metadata).inherit_turns(&parent.metadata, parent.turn());
             }
-            inherited = parent.deadline();
+            if !options.outlasts {
+                inherited = parent.deadline();
+            }
             options.metadata.inherit(&parent.metadata);
         }
         header.set(Header::DETACHED, runs_on);
@@ -151,9 +153,8 @@ impl Hub {
         let account = Account::new(header.depth, bytes);
 
         let mut state = peer.state.lock();
-        let waits = |outbox: &Outbox<_, _, _>| {
-            !outbox.would_depart(account) || outbox.convoy_of(target).is_some()
-        };
+        let waits =
+            |outbox: &Outbox<_, _, _>| !outbox.would_depart(account) || outbox.has_convoy(target);
         if !frame.is_alone() && waits(&state.outbox) {
             drop(state);
             frame.snapshot_foreign()?;
@@ -347,7 +348,11 @@ impl Hub {
         let session = state.session.clone();
         drop(state);
         let may_have_run = match (stage, session) {
-            (Abandoned::Queued(_frame), _) => false,
+            (Abandoned::Queued(_frame), _) => {
+                // Calls in other accounts may have waited only for this one.
+                self.drain(peer, Account::new(0, 0));
+                false
+            }
             (Abandoned::Sent(ticket), Some(session)) => !cancel(&session, id, ticket),
             _ => true,
         };

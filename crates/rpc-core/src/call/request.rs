@@ -26,6 +26,8 @@ pub struct Call<T> {
 pub(crate) struct Options {
     pub(crate) timeout: Option<Duration>,
     pub(crate) detached: bool,
+    /// Whether it inherits no deadline, as it may outlast the call that it is made in.
+    pub(crate) outlasts: bool,
     pub(crate) metadata: Metadata,
 }
 

@@ -235,6 +235,7 @@ impl Responder {
                 session.signal(Frame::control(Kind::Failure, id, &failure));
             }
         }
+        self.served().has_left.store(true, Release);
     }
 }
 
@@ -264,6 +265,18 @@ pub(super) struct Running {
 }
 
 impl Running {
+    /// Goes on as a task.
+    pub(super) fn spawn(self) {
+        let (served, hub) = (
+            self.responder.served(),
+            self.responder.served().session.hub.clone(),
+        );
+        match served.is_builtin.load(Relaxed) {
+            true => hub.runtime.spawn(self),
+            false => hub.user_runtime.spawn(self),
+        };
+    }
+
     /// Polls the handler, and sends its answer if it ends.
     #[inline(always)]
     pub(super) fn advance(&mut self, cx: &mut Context<'_>, batched: bool) -> Poll<()> {

@@ -184,7 +184,7 @@ impl Shift {
                 || self.hub.handlers.has_work()
                 || Moment::now().since(start) > 2 * spin::LONGEST
             {
-                self.hub.user_runtime.spawn(running);
+                running.spawn();
                 return;
             }
         }

@@ -100,7 +100,9 @@ pub trait Streams: Send + Sync {
 #[non_exhaustive]
 pub enum DeviceError {
     /// No converter of that kind is linked into this program.
-    #[error("no plug-in for {0:?} devices is linked into this program: add `use rpc_{0} as _;`")]
+    #[error(
+        "no plug-in for {0:?} devices is linked into this program; for \"cuda\", add `use rpc_cuda as _;`"
+    )]
     UnknownKind(String),
     /// The plug-in cannot work on this machine, as when there is no driver.
     #[error("{0}")]

@@ -6,8 +6,8 @@
 //!    since the peer holds its bytes until then.
 //! 4. Each [`Account`] has its own credit. So a nested call never waits for the calls that wait for
 //!    it, and a small call never waits for large ones.
-//! 5. Calls on one value depart in order. While any is queued they form a *convoy*, which waits in the
-//!    last account that one of them is in. That keeps the promise to nested calls.
+//! 5. Calls on one value depart in order. While any is queued they form a *convoy*, whose calls take
+//!    the depth of any deeper one that follows them. That keeps the promise to nested calls.
 
 use std::collections::VecDeque;
 
@@ -34,6 +34,10 @@ impl Account {
         Self(usize::from(depth) * Self::PER_DEPTH + class)
     }
 
+    fn depth(self) -> usize {
+        self.0 / Self::PER_DEPTH
+    }
+
     fn at_depth(depth: u16) -> impl Iterator<Item = Self> {
         (Self::new(depth, 0).0..).take(Self::PER_DEPTH).map(Self)
     }
@@ -48,7 +52,8 @@ struct Balance {
 }
 
 struct Convoy {
-    account: Account,
+    /// None of its calls is in an account of less depth.
+    least_depth: usize,
     /// The first has not been sent. Later ones may have been abandoned.
     calls: VecDeque<u64>,
 }
@@ -163,10 +168,10 @@ impl<F, W, T: Copy> Outbox<F, W, T> {
         self.linked && self.balances.get(account.0).is_none_or(clear)
     }
 
-    /// The account in which earlier calls on `target` wait, if any do.
+    /// Whether earlier calls on `target` are queued.
     #[inline]
-    pub(crate) fn convoy_of(&self, target: Option<ValueKey>) -> Option<Account> {
-        Some(self.convoys.get(&target?)?.account)
+    pub(crate) fn has_convoy(&self, target: Option<ValueKey>) -> bool {
+        target.is_some_and(|target| self.convoys.contains_key(&target))
     }
 
     /// Whether a call of any size would depart at once.
@@ -178,15 +183,15 @@ impl<F, W, T: Copy> Outbox<F, W, T> {
     #[inline(always)]
     pub(crate) fn submit(
         &mut self,
-        mut call: NewCall<F, W>,
+        call: NewCall<F, W>,
         patient: bool,
     ) -> Result<Admission<F>, NewCall<F, W>> {
-        let convoy = self.convoy_of(call.target);
-        call.account = convoy.map_or(call.account, |account| account.max(call.account));
-        let departs = convoy.is_none() && self.would_depart(call.account);
+        let departs = !self.has_convoy(call.target) && self.would_depart(call.account);
         if self.balances.len() <= call.account.0 {
-            self.balances
-                .resize_with(call.account.0 + 1, Balance::default);
+            self.balances.resize_with(
+                (call.account.depth() + 1) * Account::PER_DEPTH,
+                Balance::default,
+            );
         }
         // Calls that wait only for the link have their credit already.
         let credit = if self.linked { 0 } else { self.window };
@@ -249,19 +254,27 @@ impl<F, W, T: Copy> Outbox<F, W, T> {
         Ok(admission)
     }
 
-    /// Adds a call to a convoy, and moves the earlier ones to its account.
+    /// Adds a call to a convoy, and moves the earlier ones of less depth to its own.
     fn join_convoy(&mut self, target: ValueKey, id: u64, account: Account) {
-        let calls = VecDeque::new();
-        let convoy = (self.convoys.entry(target)).or_insert(Convoy { account, calls });
-        if std::mem::replace(&mut convoy.account, account) != account {
+        let (least_depth, calls) = (account.depth(), VecDeque::new());
+        let convoy = (self.convoys.entry(target)).or_insert(Convoy { least_depth, calls });
+        if std::mem::replace(&mut convoy.least_depth, least_depth) < least_depth {
             for id in &convoy.calls {
                 if let Some(entry) = self.calls.get_mut(id)
                     && matches!(entry.stage, Stage::Queued(_))
+                    && entry.account.depth() < least_depth
                 {
+                    let moved = Account(
+                        least_depth * Account::PER_DEPTH + entry.account.0 % Account::PER_DEPTH,
+                    );
                     self.balances[entry.account.0].queued -= entry.cost;
-                    entry.account = account;
-                    self.balances[account.0].queued += entry.cost;
-                    self.balances[account.0].queue.push_back(*id);
+                    self.balances[moved.0].queued += entry.cost;
+                    self.balances[moved.0].queue.push_back(*id);
+                    for account in [std::mem::replace(&mut entry.account, moved), moved] {
+                        if !self.unblocked.contains(&account) {
+                            self.unblocked.push(account);
+                        }
+                    }
                 }
             }
         }
@@ -277,10 +290,10 @@ impl<F, W, T: Copy> Outbox<F, W, T> {
             (self.calls.get(id)).is_none_or(|entry| matches!(entry.stage, Stage::Sent(_)))
         };
         while convoy.calls.pop_front_if(has_left).is_some() {}
-        if convoy.calls.is_empty() {
-            self.convoys.remove(&target);
-        } else if !self.unblocked.contains(&convoy.account) {
-            self.unblocked.push(convoy.account);
+        match convoy.calls.front().map(|id| self.calls[id].account) {
+            None => drop(self.convoys.remove(&target)),
+            Some(account) if !self.unblocked.contains(&account) => self.unblocked.push(account),
+            Some(_) => {}
         }
     }
 
@@ -307,7 +320,7 @@ impl<F, W, T: Copy> Outbox<F, W, T> {
                 continue;
             };
             if (entry.convoy).is_some_and(|target| self.convoys[&target].calls[0] != id) {
-                // Another thread is sending the call before it, and comes back for more.
+                // Whoever sends the call before it comes back for more.
                 balance.queue.push_front(id);
                 break;
             }
@@ -372,7 +385,11 @@ impl<F, W, T: Copy> Outbox<F, W, T> {
             Stage::Queued(frame) => {
                 let balance = &mut self.balances[entry.account.0];
                 balance.queued -= entry.cost;
+                let account = entry.account;
                 let convoy = self.calls.remove(&id).and_then(|entry| entry.convoy);
+                if convoy.is_some() && !self.unblocked.contains(&account) {
+                    self.unblocked.push(account);
+                }
                 // Keeps a queue that never moves from growing with the calls that give up on it.
                 if balance.queue.len() > 2 * self.calls.len() {
                     balance.queue.retain(|id| self.calls.contains_key(id));

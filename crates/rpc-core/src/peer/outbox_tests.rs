@@ -174,7 +174,7 @@ proptest! {
             let to_drain = match event {
                 0..4 => {
                     let target = Some(ValueKey(made as u64 % 3));
-                    let new = NewCall { target, ..call(made, n as u16 % 3, n) };
+                    let new = NewCall { target, ..call(made, n as u16 % 3, if n % 7 == 0 { 70_000 } else { n }) };
                     made += 1;
                     match outbox.submit(new, true).ok().unwrap() {
                         Admission::Queued(_, account) => Some(account),
@@ -198,7 +198,7 @@ proptest! {
                 9 => {
                     let stage = outbox.abandon(n as u64 % (outbox.total() + 1));
                     abandoned += usize::from(matches!(stage, Some((_, Abandoned::Queued(_)))));
-                    None
+                    Some(Account::new(0, 0))
                 }
                 _ => None,
             };
@@ -228,6 +228,37 @@ fn a_nested_call_takes_its_convoy_past_a_full_window() {
     let Ok(Admission::Queued(_, account)) = submit(2, 1) else {
         panic!()
     };
+    assert_eq!(
+        outbox
+            .next_departure(account)
+            .map(|departure| departure.frame),
+        Some(1)
+    );
+}
+
+#[test]
+fn a_larger_call_does_not_take_its_convoy_behind_a_full_window() {
+    let (mut outbox, target) = (linked(), Some(ValueKey(1)));
+    for bytes in [WINDOW, 1 << 20] {
+        assert!(matches!(
+            outbox.submit(call(0, 0, bytes), true),
+            Ok(Admission::Departs(_))
+        ));
+    }
+    for (number, bytes) in [(1, 8), (2, 1 << 20)] {
+        assert!(
+            outbox
+                .submit(
+                    NewCall {
+                        target,
+                        ..call(number, 0, bytes)
+                    },
+                    true
+                )
+                .is_ok()
+        );
+    }
+    let (_, account, _) = outbox.answer(1).unwrap();
     assert_eq!(
         outbox
             .next_departure(account)

@@ -17,8 +17,9 @@ use crate::function;
 use crate::id::Seat;
 use crate::wire::Sealed;
 
-/// The members in the order of their ids, and how many rounds they have had.
-type Key = (Vec<Seat>, u64);
+/// The members in the order of their ids, how many rounds they have had, and whether
+/// this one is a barrier. Rounds of different kinds never meet.
+type Key = (Vec<Seat>, u64, bool);
 
 /// Each member's value, by id, or else the members that are missing and why.
 pub(super) type Verdict = Result<Arc<[Sealed]>, Vec<Absence>>;
@@ -40,6 +41,8 @@ struct Round {
     /// The members that have come, by their places. Their values are dropped once there is a verdict.
     values: BTreeMap<usize, Option<Sealed>>,
     verdict: watch::Sender<Option<Verdict>>,
+    /// The calls of the members but the leader.
+    others: Arc<Mutex<Vec<CallContext>>>,
 }
 
 impl Rounds {
@@ -56,7 +59,10 @@ impl Rounds {
     /// Gives a round its verdict if one is due, and forgets it once no member can come any more.
     fn review(&self, hub: &Hub, key: &Key, timed_out: Option<&str>) {
         let mut open = self.open.lock();
-        let Some(Round { values, verdict }) = open.get_mut(key) else {
+        let Some(Round {
+            values, verdict, ..
+        }) = open.get_mut(key)
+        else {
             return;
         };
         let missing = (0..key.0.len()).filter(|place| !values.contains_key(place));
@@ -90,19 +96,28 @@ impl Rounds {
 pub(super) async fn gather(
     cx: CallContext,
     members: Vec<Seat>,
-    number: u64,
+    (number, is_barrier): (u64, bool),
     patience: Option<Duration>,
     value: Sealed,
 ) -> Result<Verdict, String> {
-    let (hub, key, caller) = (cx.origin().hub, (members, number), cx.caller_seat());
+    let (hub, key, caller) = (
+        cx.origin().hub,
+        (members, number, is_barrier),
+        cx.caller_seat(),
+    );
     let place = key.0.iter().position(|&member| member == caller);
     let place = place.ok_or("the caller is not among the members")?;
+    cx.leave_user_runtime();
     let rounds = state::<Rounds>(hub);
+    let is_leader = caller == hub.own_seat();
+    let others;
     let (mut verdict, is_first, is_last) = {
         let mut open = rounds.open.lock();
         let round = open.entry(key.clone()).or_default();
         let is_open = round.verdict.borrow().is_none();
         round.values.insert(place, is_open.then_some(value));
+        others = round.others.clone();
+        others.lock().extend((!is_leader).then(|| cx.clone()));
         let count = round.values.len();
         (
             round.verdict.subscribe(),
@@ -127,6 +142,10 @@ pub(super) async fn gather(
         _ = verdict.wait_for(Option::is_some) => {}
         () = timeout => rounds.review(hub, &key, Some(&format!("it did not come within {:?}", patience.unwrap_or_default()))),
         () = super::shortly_before_deadline(&cx) => rounds.review(hub, &key, Some("it did not come before the deadline")),
+    }
+    // The leader hears last, since it may stop at once.
+    while is_leader && !others.lock().iter().all(CallContext::answer_has_left) {
+        tokio::task::yield_now().await;
     }
     let verdict = verdict.borrow().clone();
     verdict.ok_or_else(|| "the leader has shut down".to_owned())

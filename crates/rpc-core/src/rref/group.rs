@@ -113,7 +113,7 @@ impl Group {
 
     /// Starts a round that ends once every member has started it.
     pub fn barrier(&self) -> Gathering<()> {
-        self.start(&(), |_, _| Ok(()))
+        self.start(None::<&()>, |_, _| Ok(()))
     }
 
     /// Starts a round that gives every member the `value` of each, by name.
@@ -121,7 +121,7 @@ impl Group {
         &self,
         value: T,
     ) -> Gathering<BTreeMap<String, T>> {
-        self.start(&value, |members, values| {
+        self.start(Some(&value), |members, values| {
             let open = |(member, value): (&WorkerInfo, &Sealed)| match value.clone().open() {
                 Ok(value) => Ok((member.name().to_owned(), value)),
                 Err(cause) => Err(CallErrorKind::BadReply(cause)
@@ -132,7 +132,8 @@ impl Group {
         })
     }
 
-    fn start<R>(&self, value: &impl Serialize, read: Read<R>) -> Gathering<R> {
+    /// A barrier has no value.
+    fn start<R>(&self, value: Option<&impl Serialize>, read: Read<R>) -> Gathering<R> {
         let (own, members) = (self.hub.info(), self.members.clone());
         let send = || {
             if self.is_snapshot {
@@ -145,15 +146,17 @@ impl Group {
             let failed = |kind: CallErrorKind| {
                 GroupError::Calls(vec![kind.not_run().of_call(leader.name(), "all_gather")])
             };
-            let value = Sealed::new(value).map_err(|failure| failed(failure.0.kind))?;
             if self.hub.is_inherited() {
                 return Err(failed(CallErrorKind::Forked));
             }
             let number = state::<Rounds>(&self.hub).next_number(&self.seats);
+            // After the count, or this worker would be a round behind the others for good.
+            let (round, value) = ((number, value.is_none()), Sealed::new(&value));
+            let value = value.map_err(|failure| failed(failure.0.kind))?;
             let timeout = self.timeout.unwrap_or(self.hub.call_timeout());
             let call = gather(
                 self.seats.to_vec(),
-                number,
+                round,
                 (timeout != Duration::MAX).then_some(timeout),
                 value,
             );

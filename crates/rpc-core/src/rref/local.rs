@@ -39,6 +39,10 @@ impl<T: 'static> RRef<T> {
     }
 
     async fn take_turn(&self, mode: Mode, function: &str) -> Result<Local<T>, CallError> {
+        if self.is_owner() && self.hold.hub.is_calling_itself() {
+            // A call goes the way of any earlier ones on this value, which must not be overtaken.
+            self.made().await?;
+        }
         let local = self.hold.borrow(mode).await.and_then(|access| {
             access.get::<T>()?;
             Ok(Local(access, PhantomData))

@@ -85,6 +85,7 @@ pub fn serve_fallible_stream<T: Serialize + 'static, E: Into<Box<dyn Error + Sen
         items: Some(SyncWrapper::new(Box::new(items.boxed()))),
         timer: None,
     };
+    call::lift_current_deadline();
     let hold = current_origin(|origin| origin.wrap(source, call::refuse::<Source>));
     RemoteStream::new(RRef::new(hold))
 }
@@ -133,8 +134,9 @@ impl Source {
                 Some(Err(failure)) => return Poll::Ready(Some(Err(failure))),
                 Some(Ok(())) => {}
             }
-            // Items tend to cost alike, so the clock is read less and less often.
-            let is_late = batch.len().is_power_of_two() && start.elapsed() > BATCH_TIME;
+            // Items tend to cost alike, so the clock is read less often once many have been quick.
+            let is_late = (batch.len() < 16 || batch.len().is_multiple_of(16))
+                && start.elapsed() > BATCH_TIME;
             if is_late || batch.len() >= BATCH_ITEMS || batch.bytes() >= BATCH_BYTES {
                 break;
             }

@@ -13,8 +13,12 @@ on_every_link!(
     all_gather_carries_tensors_and_references,
     a_timeout_names_who_is_missing_and_the_next_round_works,
     calling_a_group_gives_every_result_or_every_error,
+    a_value_that_cannot_be_sent_costs_only_its_own_round,
 );
-between_processes!(a_death_names_who_is_missing);
+between_processes!(
+    a_death_names_who_is_missing,
+    the_leader_may_stop_as_soon_as_its_barrier_ends
+);
 
 async fn quartet(transport: Transport) -> Group {
     Group::on(transport).workers(WORKERS).linked().await
@@ -185,11 +189,63 @@ async fn calling_a_group_gives_every_result_or_every_error(transport: Transport)
     ));
     let with_a = group.group(["driver", "a"]).unwrap();
     let (mistyped, _) = tokio::join!(
-        with_a.all_gather(1u8),
-        group.call("a", meet(names(&["driver", "a"])))
+        with_a.all_gather("text".to_owned()),
+        group.call("a", gather_step(1))
     );
     assert!(
         matches!(mistyped, Err(GroupError::Calls(errors)) if matches!(errors[0].kind(), CallErrorKind::BadReply(_)))
     );
     group.finish().await;
+}
+
+#[function]
+async fn gather_step(cx: CallContext, step: u32) -> Result<Vec<u32>> {
+    Ok(cx
+        .group(["driver", "a"])?
+        .all_gather(step)
+        .await?
+        .into_values()
+        .collect())
+}
+
+#[derive(serde::Deserialize)]
+struct Unwritable;
+
+impl serde::Serialize for Unwritable {
+    fn serialize<S: serde::Serializer>(&self, _: S) -> Result<S::Ok, S::Error> {
+        Err(serde::ser::Error::custom("no"))
+    }
+}
+
+async fn a_value_that_cannot_be_sent_costs_only_its_own_round(transport: Transport) {
+    let group = quartet(transport).await;
+    let both = group.group(["driver", "a"]).unwrap();
+    assert!(both.all_gather(Unwritable).await.is_err());
+    let first = group
+        .call("a", gather_step(1).timeout(Duration::from_secs(1)))
+        .await;
+    assert!(first.is_err());
+    let (own, other) = tokio::join!(both.all_gather(2u32), group.call("a", gather_step(2)));
+    assert!(own.unwrap().into_values().eq([2, 2]) && other == Ok(vec![2, 2]));
+}
+
+#[function]
+async fn meet_and_tell(cx: CallContext) -> Result<()> {
+    let barrier = cx.everyone().barrier();
+    event::record("waiting");
+    event::record(&format!("missing {:?}", missing(barrier.await)));
+    Ok(())
+}
+
+async fn the_leader_may_stop_as_soon_as_its_barrier_ends(transport: Transport) {
+    let group = quartet(transport).await;
+    let others = group.group(WORKERS).unwrap();
+    others
+        .call(|_| meet_and_tell().detached())
+        .into_iter()
+        .for_each(|reply| reply.detach());
+    event::seen_times("waiting", 3).await;
+    group.everyone().barrier().await.unwrap();
+    group.shutdown_now().await;
+    event::seen_times("missing []", 3).await;
 }

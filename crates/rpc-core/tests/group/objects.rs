@@ -24,6 +24,9 @@ on_every_link!(
     a_call_back_into_its_object_runs_or_fails_and_never_hangs,
     objects_may_send_each_other_detached_calls_for_ever,
     results_stay_behind_references_and_chain_without_waiting,
+    a_failure_passes_down_a_long_chain,
+    a_call_back_that_nothing_waits_for_is_not_lost,
+    a_borrow_follows_the_owners_earlier_calls,
 );
 
 #[derive(Default, Serialize, Deserialize)]
@@ -89,6 +92,11 @@ impl Log {
         inner: Inner,
     ) -> Result<Outcome> {
         Ok(cx.call_blocking(&via, call_back(this, inner))?)
+    }
+
+    async fn tell_self(&mut self, this: RRef<Self>) {
+        this.push(1).detach();
+        tokio::time::sleep(Duration::from_millis(20)).await;
     }
 
     async fn volley(&mut self, this: RRef<Self>, other: RRef<Self>, left: usize) {
@@ -322,4 +330,35 @@ fn a_slow_transfer_holds_up_only_its_own_callers_later_calls() {
         tokio::try_join!(slow, after).unwrap();
         assert_eq!(log.entries().await.unwrap(), [2, 0, 1]);
     });
+}
+
+#[function]
+async fn failing_log() -> Result<Log> {
+    GATE.pass().await;
+    anyhow::bail!("the disk is full")
+}
+
+async fn a_failure_passes_down_a_long_chain(transport: Transport) {
+    let group = pair(transport).await;
+    let first = group.remote("server", failing_log());
+    let last = (0..5000).fold(first, |log, _| log.remote().doubled());
+    group.remote("server", new_log()).made().await.unwrap();
+    GATE.open();
+    fails!(last.made().await, CallErrorKind::NotMade { .. });
+}
+
+async fn a_call_back_that_nothing_waits_for_is_not_lost(transport: Transport) {
+    let group = pair(transport).await;
+    let log = group.remote("server", new_log());
+    log.tell_self(log.clone()).await.unwrap();
+    assert_eq!(log.entries().await.unwrap(), [1]);
+}
+
+async fn a_borrow_follows_the_owners_earlier_calls(transport: Transport) {
+    let group = pair(transport).await;
+    let log = group.rref(Log::default());
+    for count in 1..100 {
+        log.push(0).detach();
+        assert_eq!(log.local().await.unwrap().0.len(), count);
+    }
 }

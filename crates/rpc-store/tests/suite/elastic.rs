@@ -44,6 +44,7 @@ async fn a_name_is_taken_over_with_its_id_only_once_its_holder_is_gone() {
         [(1, RosterError::NameClash { .. })]
     ));
 
+    rosters[0].catch_up().await.unwrap();
     rosters[0]
         .announce(1, Status::Dead("a test".into()))
         .await

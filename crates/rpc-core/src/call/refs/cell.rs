@@ -2,9 +2,10 @@
 //!
 //! Turns are given in the order asked for, once the value has been made. Shared ones run side by side,
 //! and an exclusive one alone. A call that is nested in a turn would wait for itself, so it goes ahead
-//! if both are shared, and fails if not.
+//! if both are shared. If not, it fails unless that turn soon ends, which shows that nothing waited.
 
 use std::any::{Any, type_name};
+use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::sync::Arc;
 
@@ -39,12 +40,12 @@ struct State {
     turns: u32,
     /// Counts the times that the value has come into use, so that a nested call can name its turn.
     epoch: u32,
-    #[expect(
-        clippy::box_collection,
-        reason = "most cells have none, and there are millions"
-    )]
-    queue: Option<Box<VecDeque<(Mode, Waiter)>>>,
+    /// Boxed, since most cells have none and there are millions.
+    queue: Option<Box<Queue>>,
 }
+
+/// Each waiter, with the epoch of any turn that it is nested in.
+type Queue = VecDeque<(Mode, Option<u32>, Waiter)>;
 
 #[derive(Default)]
 enum Content {
@@ -69,6 +70,10 @@ impl Waiter {
         }
     }
 
+    fn is_detached(&self) -> bool {
+        matches!(self, Self::Call(job) if job.responder.served().is_detached())
+    }
+
     /// Call it with no lock held. A call that has its turn is given back, to be submitted.
     pub(super) fn tell(self, turn: Result<Turn, Failure>) -> Option<Job> {
         match (self, turn) {
@@ -82,6 +87,30 @@ impl Waiter {
             (Self::Local(sender), turn) => drop(sender.send(turn)),
         }
         None
+    }
+}
+
+type Answer = (Waiter, Result<Turn, Failure>);
+
+thread_local! {
+    /// While this thread is telling answers: those that it has yet to tell.
+    static UNTOLD: RefCell<Option<VecDeque<Answer>>> = const { RefCell::new(None) };
+}
+
+/// A failure can fail the next value of a chain, and that the next, so they queue and do not recurse.
+pub(super) fn tell_all(answers: impl IntoIterator<Item = Answer>) {
+    let is_outermost = UNTOLD.with_borrow_mut(|untold| {
+        let is_outermost = untold.is_none();
+        untold.get_or_insert_default().extend(answers);
+        is_outermost
+    });
+    if is_outermost {
+        while let Some((waiter, answer)) =
+            UNTOLD.with_borrow_mut(|untold| untold.as_mut()?.pop_front())
+        {
+            waiter.tell(answer).into_iter().for_each(Job::submit);
+        }
+        UNTOLD.set(None);
     }
 }
 
@@ -119,14 +148,13 @@ impl Cell {
         let is_nested = state.turns != 0 && nested_in == Some(state.epoch);
         let answer = match state.admits(mode) {
             Ok(true) if is_nested || state.queue.is_none() => Ok(state.grant(self, mode)),
-            Ok(_) if is_nested => Err(CallErrorKind::Reentrant.not_run()),
             // Under the lock, since whoever cancels a call looks at the queue afterwards.
             Ok(_) if waiter.has_left() => Err(CallErrorKind::Cancelled.not_run()),
             Ok(_) => {
                 state
                     .queue
                     .get_or_insert_default()
-                    .push_back((mode, waiter));
+                    .push_back((mode, nested_in, waiter));
                 return None;
             }
             Err(failure) => Err(failure),
@@ -145,21 +173,35 @@ impl Cell {
             return;
         };
         let mut answers = SmallVec::<[_; 2]>::new();
-        while let Some((mode, waiter)) = queue.front() {
+        while let Some((mode, _, waiter)) = queue.front() {
             let answer = match state.admits(*mode) {
                 _ if waiter.has_left() => Err(CallErrorKind::Cancelled.not_run()),
                 Ok(true) => Ok(state.grant(self, *mode)),
                 Ok(false) => break,
                 Err(failure) => Err(failure),
             };
-            answers.extend(queue.pop_front().map(|(_, waiter)| (waiter, answer)));
+            answers.extend(queue.pop_front().map(|(.., waiter)| (waiter, answer)));
         }
         state.queue = Some(queue).filter(|queue| !queue.is_empty());
         drop(state);
-        let jobs = answers
-            .into_iter()
-            .filter_map(|(waiter, answer)| waiter.tell(answer));
-        jobs.for_each(Job::submit);
+        tell_all(answers);
+    }
+
+    /// Fails the waiters that are nested in the turn of this epoch, if that is still under way.
+    pub(super) fn refuse_nested(self: &Arc<Self>, epoch: u32) {
+        let mut state = self.0.lock();
+        let is_under_way = state.turns != 0 && state.epoch == epoch;
+        let Some(queue) = state.queue.as_mut().filter(|_| is_under_way) else {
+            return;
+        };
+        let is_stuck = |(_, nested_in, waiter): &(_, Option<u32>, Waiter)| {
+            *nested_in == Some(epoch) && !waiter.is_detached()
+        };
+        let (stuck, rest): (VecDeque<_>, _) = queue.drain(..).partition(is_stuck);
+        **queue = rest;
+        self.advance_from(state);
+        let refusal = |(_, _, waiter)| (waiter, Err(CallErrorKind::Reentrant.not_run()));
+        tell_all(stuck.into_iter().map(refusal));
     }
 
     /// The call that makes the value has come, and will end it one way or the other.

@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 use tokio::sync::oneshot;
 
-use super::cell::Waiter;
+use super::cell::{Waiter, tell_all};
 use super::{Access, Cell, Hold, Mode, Turn};
 use crate::call::context::{self, Served};
 use crate::call::hub::{Hub, Peer};
@@ -25,6 +25,9 @@ use crate::id::ValueKey;
 
 /// A call that has waited this long for its turn is logged, since it may be part of a cycle.
 const SUSPICIOUS: Duration = Duration::from_secs(10);
+
+/// How long a call waits for the turn that it is nested in to end.
+const NESTED_GRACE: Duration = Duration::from_millis(500);
 
 /// Those of one link.
 #[derive(Default)]
@@ -100,10 +103,7 @@ impl Drop for Place {
             self.session.convoys.count.store(convoys.len(), Release);
         }
         drop(convoys);
-        let jobs = answers
-            .into_iter()
-            .filter_map(|(waiter, turn)| waiter.tell(turn));
-        jobs.for_each(Job::submit);
+        tell_all(answers);
     }
 }
 
@@ -127,8 +127,24 @@ impl Hub {
         let answer = cell.enter(mode, nested_in, Waiter::Call(job));
         if answer.is_none() {
             self.refs.has_queues.store(true, Relaxed);
+            self.watch_nested(cell, nested_in);
         }
         answer
+    }
+
+    fn watch_nested(&self, cell: &Arc<Cell>, nested_in: Option<u32>) {
+        if let Some(epoch) = nested_in {
+            let cell = Arc::downgrade(cell);
+            self.runtime.spawn(async move {
+                tokio::time::sleep(NESTED_GRACE).await;
+                cell.upgrade().inspect(|cell| cell.refuse_nested(epoch));
+            });
+        }
+    }
+
+    /// Whether this worker has calls to itself that have not ended.
+    pub(crate) fn is_calling_itself(&self) -> bool {
+        !self.is_inherited() && self.own().state.lock().outbox.len() > 0
     }
 
     /// Lets the calls behind a cancelled one go on.
@@ -154,7 +170,7 @@ impl Hub {
                 caller = call.caller().name(),
                 calls = calls.len(),
                 "calls have waited over {SUSPICIOUS:?} for their turn on an object; \
-                 its running method may be waiting for them"
+                 its value may be slow to make, or its running method may be waiting for them"
             );
         }
     }
@@ -179,7 +195,9 @@ impl Hold {
                 .or_else(|| served?.metadata.turn_on(self.owner, self.key))
         });
         let (sender, granted) = oneshot::channel();
-        let turn = match cell.0.enter(mode, nested_in, Waiter::Local(sender)) {
+        let entered = cell.0.enter(mode, nested_in, Waiter::Local(sender));
+        hub.watch_nested(&cell.0, nested_in.filter(|_| entered.is_none()));
+        let turn = match entered {
             Some((_, turn)) => turn,
             None => tokio::select! {
                 biased;
