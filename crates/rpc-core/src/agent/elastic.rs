@@ -1,8 +1,10 @@
 //! Membership of an elastic group: following its roster, watching one's neighbours, and leaving.
 //!
 //! Each worker keeps a link to the members just before and after it, so every death is noticed by
-//! someone, who writes it into the roster. Calls need none of this, and go on while the store is down.
+//! someone, who writes it into the roster. A member that was never reached may only be out of reach, so it
+//! is first asked through the store. Calls need none of this, and go on while the store is down.
 
+use std::collections::BTreeSet;
 use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
@@ -19,6 +21,8 @@ use crate::id::Seat;
 use crate::link::{Contact, Endpoint};
 use crate::peer::Standing;
 
+/// How long a member that could not be reached has to answer through the store.
+const CONTEST: Duration = Duration::from_secs(2);
 /// How long after a failure the store is tried again.
 const RETRY: Duration = Duration::from_secs(1);
 /// How long a worker that leaves waits for the store. Its neighbours can tell of it too.
@@ -32,6 +36,8 @@ pub(super) struct Membership {
     endpoint: Arc<Endpoint>,
     own: Seat,
     wishes: Wishes,
+    /// The seats that this worker cannot reach, and that have shown that they live.
+    out_of_reach: BTreeSet<u32>,
 }
 
 /// What a worker that has just taken its seat has read of the roster.
@@ -110,6 +116,7 @@ impl Membership {
             endpoint,
             own,
             wishes,
+            out_of_reach: BTreeSet::new(),
         };
         history
             .into_iter()
@@ -148,6 +155,7 @@ impl Membership {
         self.roster
             .living()
             .find_map(|(seat, _)| match self.hub.standing(Seat(seat)) {
+                _ if self.out_of_reach.contains(&seat) => None,
                 Standing::Present => None,
                 Standing::Dead(reason) => Some((seat, Status::Dead(reason))),
                 Standing::Left | Standing::Finished => Some((seat, Status::Left)),
@@ -160,6 +168,7 @@ impl Membership {
             living
                 .filter(|(_, status)| **status != Status::Applying)
                 .map(|(seat, _)| Seat(seat))
+                .filter(|&seat| self.hub.standing(seat) == Standing::Present)
         };
         let before = members().rfind(|&seat| seat < self.own);
         for neighbour in before
@@ -170,19 +179,46 @@ impl Membership {
         }
     }
 
+    async fn read_news(&mut self) -> Result<(), StoreError> {
+        self.roster.catch_up().await?;
+        self.roster.set_suspected(self.own.0, false).await?;
+        self.apply_all();
+        Ok(())
+    }
+
+    async fn report(&mut self, seat: u32, status: Status) -> Result<(), StoreError> {
+        if !self.hub.was_ever_linked(Seat(seat)) {
+            self.roster.set_suspected(seat, true).await?;
+            let answer = async {
+                self.read_news().await?;
+                while self.roster.is_suspected(seat) {
+                    self.roster.news().await?;
+                    self.read_news().await?;
+                }
+                Ok::<_, StoreError>(())
+            };
+            if timeout(CONTEST, answer).await.ok().transpose()?.is_some() {
+                self.out_of_reach.insert(seat);
+                return Ok(());
+            }
+        }
+        self.roster.announce(seat, status).await
+    }
+
     /// Waits for one piece of news, from the store or from the links, and passes it to the other.
     async fn step(&mut self) -> Result<(), StoreError> {
+        self.roster.set_suspected(self.own.0, false).await?;
         self.apply_all();
         self.watch_neighbours();
         let (hub, news) = (self.hub.clone(), pin!(self.roster.news()));
         tokio::select! {
             news = news => {
                 news?;
-                self.roster.catch_up().await?;
+                self.read_news().await?;
             }
             () = hub.until(|| !hub.is_stopped() && self.unreported().is_some()) => {
                 if let Some((seat, status)) = self.unreported() {
-                    self.roster.announce(seat, status).await?;
+                    self.report(seat, status).await?;
                 }
             }
         }
@@ -208,7 +244,7 @@ impl Membership {
 
     /// Waits up to `patience` for any members with this worker's name or id to go, and takes their place.
     pub(super) async fn be_admitted(&mut self, patience: Duration) -> Result<(), JoinError> {
-        let mut limit = pin!(sleep(patience));
+        let mut limit = pin!(sleep(patience + 2 * CONTEST));
         loop {
             self.roster.announce(self.own.0, Status::Present).await?;
             self.apply_all();

@@ -166,6 +166,11 @@ impl Applicant {
         let seating = match self.settings.world_size {
             Some(_) => self.meet_all(store, claim, is_host).await?,
             None => {
+                if is_host {
+                    tracing::warn!(
+                        "WORLD_SIZE is not set, so the group is elastic, and its store ends with this worker"
+                    );
+                }
                 let seated = self.take_a_seat(store, claim, &listeners.contact);
                 tokio::time::timeout(time_left, seated)
                     .await

@@ -114,7 +114,7 @@ impl Agent {
 
     /// Waits until there is a link to a worker, and a call to it would not be queued. Cancel-safe.
     ///
-    /// In an elastic group it first waits, with no limit, until such a worker is there.
+    /// In an elastic group it first waits, up to the join timeout, until such a worker is there.
     pub async fn ready(&self, to: impl ToWorker) -> Result<(), CallError> {
         self.0.hub.ready(to.to_worker(), None).await
     }

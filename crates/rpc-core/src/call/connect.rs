@@ -77,6 +77,7 @@ impl Hub {
     }
 
     async fn keep_dialling(self: Arc<Self>, peer: Arc<Peer>, mut pause: Duration) {
+        let began = tokio::time::Instant::now();
         loop {
             if !pause.is_zero() {
                 sleep(pause).await;
@@ -105,6 +106,11 @@ impl Hub {
                 }
                 // Its own dial may have got through meanwhile.
                 Err(_) if peer.session().is_some() => {}
+                // A new neighbour dials too, and may be the only one that can get through.
+                Err(DialError::Absent(_))
+                    if self.is_elastic()
+                        && !self.was_ever_linked(peer.seat)
+                        && began.elapsed() < 2 * HEAD_START => {}
                 Err(DialError::Absent(reason)) => {
                     self.part_with(
                         &peer,
@@ -268,6 +274,10 @@ impl Hub {
         let slots = std::mem::take(&mut state.in_doubt);
         drop(state);
         fail_all(slots, &kind, true);
+    }
+
+    pub(crate) fn was_ever_linked(&self, worker: Seat) -> bool {
+        self.at(worker).state.lock().last_link != 0
     }
 
     pub(crate) fn note_leaving(&self, worker: Seat) {

@@ -406,8 +406,11 @@ impl Hub {
     ) -> Result<Arc<Session>, CallErrorKind> {
         if self.is_elastic() && !self.is_inherited() {
             let has_come = |peer: &Arc<Peer>| peer.state.lock().refusal().is_none();
-            self.until(|| self.is_stopped() || self.peer(to).is_some_and(has_come))
-                .await;
+            tokio::select! {
+                biased;
+                () = self.until(|| self.is_stopped() || self.peer(to).is_some_and(has_come)) => {}
+                () = async { self.sleep(self.settings.join_timeout).await } => {}
+            }
         }
         let peer = self.callee(to)?;
         let failed_dials = peer.state.lock().failed_dials;

@@ -138,7 +138,10 @@ impl Hub {
     #[inline]
     pub(super) fn peer(&self, key: WorkerKey<'_>) -> Option<&Arc<Peer>> {
         let seat = match &self.roll.addresses {
-            Addresses::Fixed(book) => book.find(key),
+            Addresses::Fixed(book) => match key {
+                WorkerKey::Id(id) => Some(Seat(id.0)),
+                key => book.find(key),
+            },
             // In a forked child the lock may be held for ever.
             Addresses::Changing(book) if self.is_inherited() => book.try_read()?.find(key),
             Addresses::Changing(book) => book.read().find(key),

@@ -226,7 +226,7 @@ impl<'a> Dial<'a> {
             .min(contact.shared_memory_size as usize);
         let segment = shm::create_segment(half)?;
         let (stream, turn) = self.make_offer(stream, shm::ENCRYPTION).await?;
-        let (mut stream, _) = stream.into_parts();
+        let mut stream = shm::unrelayed(stream)?;
         unix::send_file(&stream, segment.file()).await?;
         read_answer(&mut stream).await?;
         let side = crate::memory::Side::Creator;

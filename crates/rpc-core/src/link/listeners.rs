@@ -1,6 +1,7 @@
 //! Where a worker can be reached: its listeners, and the visitors that they let in.
 
 use std::collections::BTreeMap;
+use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::task::{Context, Poll};
@@ -175,7 +176,7 @@ impl Listeners {
                 accepted.map_ok(|(stream, _)| (stream, "this host"))
             };
             let admit = move |stream| {
-                let wrap = |stream: Secured<_>| Connection::Unix(stream.into_parts().0);
+                let wrap = |stream| shm::unrelayed(stream).map(Connection::Unix);
                 porter.clone().check(stream, shm::ENCRYPTION, wrap)
             };
             tasks.spawn(net::admit_all(accept, admit));
@@ -215,7 +216,7 @@ impl Porter {
 
     async fn admit(self, transport: Transport, pipe: Box<dyn Pipe>) -> Result<(), HandshakeError> {
         let encryption = pipe.encryption(self.endpoint.settings.encryption);
-        let wrap = move |stream| Connection::Piped(transport, Box::new(stream));
+        let wrap = move |stream| Ok(Connection::Piped(transport, Box::new(stream)));
         self.check(pipe, encryption, wrap).await
     }
 
@@ -223,7 +224,7 @@ impl Porter {
         self,
         stream: S,
         encryption: Encryption,
-        wrap: impl FnOnce(Secured<S>) -> Connection,
+        wrap: impl FnOnce(Secured<S>) -> io::Result<Connection>,
     ) -> Result<(), HandshakeError> {
         let credentials = &self.endpoint.credentials;
         let (peer, mut stream) = credentials.as_acceptor(stream, encryption).await?;
@@ -232,7 +233,7 @@ impl Porter {
         let _ = self.door.send(Visitor {
             peer,
             offer,
-            connection: wrap(stream),
+            connection: wrap(stream)?,
         });
         Ok(())
     }

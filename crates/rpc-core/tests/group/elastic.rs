@@ -368,3 +368,27 @@ fn device_maps_wait_for_their_worker_and_are_checked_against_those_that_are_ther
         );
     });
 }
+
+#[test]
+fn a_member_that_cannot_be_dialled_is_not_taken_for_dead() {
+    scenario(async {
+        let venue = Venue::new(Transport::Tcp).await;
+        let hidden = |name| venue.builder(name).advertise(reserve_port()).join();
+        let first = hidden("first").await.unwrap();
+        // Neither can reach the other, and the group loses neither.
+        let second = hidden("second").await.unwrap();
+        until("them to give each other up", || {
+            names(&first).len() + names(&second).len() == 2
+        })
+        .await;
+        let open = venue.builder("open").join().await.unwrap();
+        for agent in [&first, &second] {
+            agent.ready("open").await.unwrap();
+        }
+        tokio::time::sleep(2 * HEARTBEAT).await;
+        assert_eq!(names(&open).len(), 3);
+        for name in ["first", "second"] {
+            assert_answers(&open, name).await;
+        }
+    });
+}

@@ -33,6 +33,8 @@ enum Record {
         admitted: bool,
     },
     Became(u32, Status),
+    /// A member cannot reach this seat, or its worker answers that it lives.
+    Suspected(u32, bool),
 }
 
 /// Where a seat stands. It only ever moves down this list.
@@ -71,6 +73,7 @@ struct Seat {
     id: u32,
     incarnation: Nonce,
     status: Status,
+    is_suspected: bool,
 }
 
 /// One worker's view of an elastic group. All its async methods are cancel-safe.
@@ -188,6 +191,7 @@ impl ElasticRoster {
                     id,
                     incarnation,
                     status: Status::Applying,
+                    is_suspected: false,
                 });
                 self.living.insert(seat);
                 if admitted {
@@ -196,6 +200,9 @@ impl ElasticRoster {
             }
             Some(Record::Became(seat, status)) if self.can_become(seat, &status) => {
                 self.advance(seat, status)
+            }
+            Some(Record::Suspected(seat, is_suspected)) if self.living.contains(&seat) => {
+                self.seats[seat as usize].is_suspected = is_suspected;
             }
             _ => {}
         }
@@ -308,6 +315,20 @@ impl ElasticRoster {
             }
         };
         self.holders(&own.who.name, own.id).map(clash).collect()
+    }
+
+    /// Whether a living seat has been suspected of being dead, and has not answered.
+    pub fn is_suspected(&self, seat: u32) -> bool {
+        self.living.contains(&seat) && self.seats[seat as usize].is_suspected
+    }
+
+    /// Asks a seat to show that it lives or, with `false` and for one's own, answers that it does.
+    pub async fn set_suspected(&mut self, seat: u32, is_suspected: bool) -> Result<(), StoreError> {
+        self.append(|roster| {
+            let is_due = roster.living.contains(&seat) && roster.is_suspected(seat) != is_suspected;
+            Ok(is_due.then_some(Record::Suspected(seat, is_suspected)))
+        })
+        .await
     }
 
     /// Tells the group of a seat's new status. It does nothing if the seat is past that, if this worker

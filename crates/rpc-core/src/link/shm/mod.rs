@@ -17,6 +17,8 @@ use std::sync::Arc;
 use rpc_store::{CloseOnFork, Encryption};
 use tokio::net::UnixStream;
 
+use rpc_store::cipher::Secured;
+
 use self::reader::ShmReader;
 use self::writer::ShmLink;
 use super::Ends;
@@ -24,8 +26,17 @@ use super::lanes::Setup;
 use super::socket::Socket;
 use crate::memory::{Segment, Side};
 
-/// Its sockets cannot leave the host, and its frames do not even pass through them.
-pub(super) const ENCRYPTION: Encryption = Encryption::Off;
+/// Encrypts only between two hosts, and so shows a socket that someone relays there.
+pub(super) const ENCRYPTION: Encryption = Encryption::Auto;
+
+/// The socket of a connection that has been proved, unless its other end is on another host. Anyone can
+/// take a remote worker's socket name here, and would then be handed the shared memory.
+pub(super) fn unrelayed<S>(stream: Secured<S>) -> io::Result<S> {
+    match stream.into_parts() {
+        (stream, None) => Ok(stream),
+        (_, Some(_)) => Err(io::Error::other("its socket leads to another host")),
+    }
+}
 
 /// Makes a segment with `half` bytes for each side's blocks.
 pub(super) fn create_segment(half: usize) -> io::Result<Arc<Segment>> {
@@ -59,4 +70,22 @@ pub(super) fn open(
         reader: Box::new(ShmReader::new(link.clone(), consumer)),
         link,
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use rpc_store::{Challenge, Role};
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_connection_that_is_encrypted_as_between_hosts_is_refused() {
+        for (encryption, is_used) in [(ENCRYPTION, true), (Encryption::Always, false)] {
+            let (near, far) = tokio::io::duplex(1 << 16);
+            let near = Challenge::exchange(near, Role::Client, b"test", ENCRYPTION);
+            let far = Challenge::exchange(far, Role::Server, b"test", encryption);
+            let (near, _far) = tokio::try_join!(near, far).unwrap();
+            assert_eq!(unrelayed(near.stream).is_ok(), is_used);
+        }
+    }
 }
