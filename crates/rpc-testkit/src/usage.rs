@@ -25,6 +25,14 @@ impl Usage {
         self.status().vmrss.expect("a live process") as usize * 1024
     }
 
+    /// [`resident`](Self::resident) without the pages of files, which in a test are mostly its own
+    /// unoptimized code.
+    pub fn resident_data(&self) -> usize {
+        let status = self.status();
+        let kib = status.rssanon.zip(status.rssshmem).expect("a live process");
+        (kib.0 + kib.1) as usize * 1024
+    }
+
     /// The most that [`resident`](Self::resident) has ever been.
     pub fn peak_resident(&self) -> usize {
         self.status().vmhwm.expect("a live process") as usize * 1024

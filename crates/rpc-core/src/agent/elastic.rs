@@ -9,7 +9,9 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use rpc_store::{Change, Claim, ElasticRoster, Member, Roster, Status, Store, StoreError};
+use rpc_store::{
+    Change, Claim, ElasticRoster, Member, Rendezvous, Roster, Status, Store, StoreError, Trust,
+};
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
@@ -22,7 +24,10 @@ use crate::link::{Contact, Endpoint};
 use crate::peer::Standing;
 
 /// How long a member that could not be reached has to answer through the store.
-const CONTEST: Duration = Duration::from_secs(2);
+pub(super) const CONTEST: Duration = Duration::from_secs(2);
+/// A quiet store is asked this often, and has this long to answer. That also keeps the connection open
+/// through gateways that drop idle ones.
+const KEEP_ALIVE: Duration = Duration::from_secs(20);
 /// How long after a failure the store is tried again.
 const RETRY: Duration = Duration::from_secs(1);
 /// How long a worker that leaves waits for the store. Its neighbours can tell of it too.
@@ -38,6 +43,8 @@ pub(super) struct Membership {
     wishes: Wishes,
     /// The seats that this worker cannot reach, and that have shown that they live.
     out_of_reach: BTreeSet<u32>,
+    /// How to reach the store again, unless this worker hosts it or was given it as a value.
+    pub(super) way_back: Option<(Rendezvous, Trust)>,
 }
 
 /// What a worker that has just taken its seat has read of the roster.
@@ -117,6 +124,7 @@ impl Membership {
             own,
             wishes,
             out_of_reach: BTreeSet::new(),
+            way_back: None,
         };
         history
             .into_iter()
@@ -216,6 +224,7 @@ impl Membership {
                 news?;
                 self.read_news().await?;
             }
+            () = sleep(KEEP_ALIVE) => self.read_news().await?,
             () = hub.until(|| !hub.is_stopped() && self.unreported().is_some()) => {
                 if let Some((seat, status)) = self.unreported() {
                     self.report(seat, status).await?;
@@ -230,16 +239,38 @@ impl Membership {
     pub(super) async fn follow(&mut self) -> ! {
         let mut is_down = false;
         loop {
-            match self.step().await {
-                Ok(()) => is_down = false,
-                Err(error) => {
-                    if !std::mem::replace(&mut is_down, true) {
-                        tracing::warn!(%error, "the store is down: calls go on, but no worker can join");
-                    }
-                    sleep(RETRY).await;
+            let problem = match timeout(2 * KEEP_ALIVE, self.step()).await {
+                Ok(Ok(())) => {
+                    is_down = false;
+                    continue;
                 }
+                Ok(Err(error)) => error.to_string(),
+                Err(_) => "it does not answer".to_owned(),
+            };
+            if std::mem::replace(&mut is_down, true) {
+                sleep(RETRY).await;
+            } else {
+                tracing::warn!(
+                    problem,
+                    "the store is down: calls go on, but no worker can join"
+                );
+            }
+            // Whatever comes of it, the next step shows whether the store is back.
+            let _ = timeout(KEEP_ALIVE, self.reconnect()).await;
+        }
+    }
+
+    async fn reconnect(&mut self) -> Result<(), StoreError> {
+        if let Some((rendezvous, trust)) = &self.way_back {
+            let store = rendezvous.open(trust).await?.store;
+            if !self.roster.resume(store).await? {
+                tracing::error!(
+                    "the store has lost this group: calls go on, but no worker can join it again"
+                );
+                self.way_back = None;
             }
         }
+        Ok(())
     }
 
     /// Waits up to `patience` for any members with this worker's name or id to go, and takes their place.

@@ -10,7 +10,7 @@ use tokio::runtime::Handle;
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 
-use super::elastic::{Arrived, Membership};
+use super::elastic::{Arrived, CONTEST, Membership};
 use super::life::{Duties, Life};
 use super::runtime::OwnRuntime;
 use super::{Agent, AgentBuilder, Inner};
@@ -179,10 +179,17 @@ impl Applicant {
         };
         // A rival that is frozen or cut off counts as dead by then.
         let patience = self.time_left().min(self.settings.heartbeat_timeout);
+        let (mut rendezvous, trust) = self.way_to_store();
+        // Any rank but 0, which would host a new store.
+        rendezvous.rank = Some(1);
+        let way_back = (self.store.is_none() && !is_host).then_some((rendezvous, trust));
         let (address, mut duties) = (listeners.address, self.serve(seating, listeners)?);
         if let Some(membership) = &mut duties.membership {
-            let admitted =
-                tokio::time::timeout(time_left + patience, membership.be_admitted(patience));
+            membership.way_back = way_back;
+            let admitted = tokio::time::timeout(
+                time_left + patience + 3 * CONTEST,
+                membership.be_admitted(patience),
+            );
             admitted.await.map_err(silent)??;
         }
         Ok((duties, address))
@@ -248,6 +255,12 @@ impl Applicant {
                 None,
             ));
         }
+        let (rendezvous, trust) = self.way_to_store();
+        let host = rendezvous.host().map(str::to_owned);
+        Ok((rendezvous.open(trust).await?, host))
+    }
+
+    fn way_to_store(&self) -> (Rendezvous, Trust) {
         let settings = &self.settings;
         let rendezvous = Rendezvous {
             url: settings.store_url.clone(),
@@ -261,7 +274,6 @@ impl Applicant {
             secret: self.secret.clone(),
             encryption: settings.encryption,
         };
-        let host = rendezvous.host().map(str::to_owned);
-        Ok((rendezvous.open(trust).await?, host))
+        (rendezvous, trust)
     }
 }

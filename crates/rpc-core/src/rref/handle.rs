@@ -47,7 +47,7 @@ inventory::submit!(Function::asynchronous(
 /// }
 ///
 /// #[function]
-/// async fn total(numbers: RRef<Vec<u64>>) -> anyhow::Result<u64> {
+/// async fn add_up(numbers: RRef<Vec<u64>>) -> anyhow::Result<u64> {
 ///     Ok(numbers.local().await?.iter().sum())
 /// }
 ///
@@ -56,7 +56,7 @@ inventory::submit!(Function::asynchronous(
 /// # let secret = rpc_core::store::Secret::new("example")?;
 /// # let agent = Agent::builder("server").world_size(1).store(store).secret(secret).join().await?;
 /// let numbers = agent.remote("server", squares(4));
-/// assert_eq!(agent.call(numbers.owner(), total(numbers.clone())).await?, 14);
+/// assert_eq!(agent.call(numbers.owner(), add_up(numbers.clone())).await?, 14);
 /// assert_eq!(numbers.fetch().await?, [0, 1, 4, 9]);
 /// # Ok(()) }
 /// ```

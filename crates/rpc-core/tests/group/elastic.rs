@@ -392,3 +392,24 @@ fn a_member_that_cannot_be_dialled_is_not_taken_for_dead() {
         }
     });
 }
+
+#[test]
+fn a_member_whose_connection_to_the_store_breaks_hears_of_later_workers() {
+    scenario(async {
+        let (venue, proxy) = (
+            Venue::new(Transport::Tcp).await,
+            rpc_testkit::Proxy::default(),
+        );
+        let front = proxy.front(venue.0.local_addr(), rpc_testkit::Direction::ToWorker);
+        let driver = venue
+            .builder("driver")
+            .store_url(format!("grpc://{front}").parse().unwrap());
+        let driver = driver.join().await.unwrap();
+        proxy.cut().await;
+        let _late = venue.start(Worker::named("late")).await;
+        within(Duration::from_secs(30), "the news", driver.ready("late"))
+            .await
+            .unwrap();
+        assert_answers(&driver, "late").await;
+    });
+}

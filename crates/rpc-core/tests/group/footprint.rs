@@ -38,9 +38,10 @@ async fn an_idle_pair_stays_under_a_hundredth_of_a_core_and_32_mib_each(transpor
     let before = sides.each_ref().map(|(_, usage)| usage.cpu_time());
     sleep(Duration::from_secs(4)).await;
     for ((name, usage), before) in sides.iter().zip(before) {
-        let (used, resident) = (usage.cpu_time() - before, usage.resident());
+        let (used, resident) = (usage.cpu_time() - before, usage.resident_data());
         assert!(used < start.elapsed() / 100, "{name} used {used:?}");
-        assert!(resident < 32 * MIB, "{name} holds {resident} bytes");
+        // The other half is for the code of a release build. The benchmark weighs both.
+        assert!(resident < 16 * MIB, "{name} holds {resident} bytes");
     }
     assert_answers(&group, "server").await;
 }

@@ -119,6 +119,18 @@ impl ElasticRoster {
         Ok(roster)
     }
 
+    /// Goes on over a new connection to the store. False, and nothing changes, if that store does not have
+    /// this group's history, as after a restart.
+    pub async fn resume(&mut self, store: Arc<dyn Store>) -> Result<bool, StoreError> {
+        let is_ours = store
+            .check(&[&self.key(self.read.saturating_sub(1))])
+            .await?;
+        if is_ours {
+            self.store = store;
+        }
+        Ok(is_ours)
+    }
+
     /// The nonce that all members of the group have.
     pub fn run(&self) -> [u8; 16] {
         self.run
