@@ -79,7 +79,8 @@ fn no_frame_is_left_unread(frames: u32, pollers: usize) {
         for frame in 1..=frames {
             ring.written.store(frame, Release);
             if ring.asleep.claim() {
-                ring.rung.store(true, Release);
+                // Not a store, which loom would let the swap in `answer` overwrite without seeing it.
+                ring.rung.swap(true, Release);
             }
         }
         threads.drain(..).for_each(|thread| thread.join().unwrap());

@@ -6,7 +6,8 @@
 
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
-/// A trait, so that the loom model runs this very code on its own atomics.
+/// A trait, so that the loom model runs this very code on its own atomics. All writes are swaps, since
+/// loom does not keep a plain store from coming between the two halves of a swap.
 pub(super) trait SleepFlag {
     /// The caller must look at the queue again before it sleeps.
     fn raise(&self);
@@ -22,13 +23,13 @@ macro_rules! implement {
         impl SleepFlag for $($atomic)::+::AtomicU32 {
             #[inline]
             fn raise(&self) {
-                self.store(1, Relaxed);
+                self.swap(1, Relaxed);
                 $($atomic)::+::fence(SeqCst); // pairs with the fence in `claim`
             }
 
             #[inline]
             fn lower(&self) {
-                self.store(0, Relaxed);
+                self.swap(0, Relaxed);
             }
 
             #[inline]
