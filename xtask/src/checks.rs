@@ -17,7 +17,7 @@ pub(crate) fn lint(sh: &Shell) -> Result<()> {
 pub(crate) fn test(sh: &Shell) -> Result<()> {
     cmd!(sh, "cargo test --workspace").run()?;
     let models = cmd!(sh, "cargo test --package rpc-core --lib loom");
-    let report = show_and_read(with_cfg(models, "tensor_rpc_loom"))?;
+    let report = show_and_read(with_test_cfgs(models))?;
     ensure!(
         tests_passed(&report) > 0,
         "no loom model ran: rpc-core has no test with \"loom\" in its path"
@@ -30,7 +30,7 @@ pub(crate) fn portable(sh: &Shell) -> Result<()> {
         .envs([throwaway_secret()])
         // With the links limited to TCP, the example would pass with or without the fallback.
         .env_remove("TENSOR_RPC_TRANSPORTS");
-    let report = show_and_read(with_cfg(tour, "tensor_rpc_no_memfd"))?;
+    let report = show_and_read(with_test_cfgs(tour))?;
     ensure!(
         report.contains("link: tcp"),
         "built without memfd, the example did not print \"link: tcp\""
@@ -38,9 +38,14 @@ pub(crate) fn portable(sh: &Shell) -> Result<()> {
     Ok(())
 }
 
-fn with_cfg<'a>(cargo: Cmd<'a>, cfg: &str) -> Cmd<'a> {
-    let cargo = cargo.env("CARGO_TARGET_DIR", target_subfolder(cfg));
-    with_flags(cargo, "RUSTFLAGS", &format!("--cfg {cfg}"))
+/// Each set of flags builds every dependency anew, so these two share one. Neither bears on the other's check.
+fn with_test_cfgs(cargo: Cmd<'_>) -> Cmd<'_> {
+    let cargo = cargo.env("CARGO_TARGET_DIR", target_subfolder("cfgs"));
+    with_flags(
+        cargo,
+        "RUSTFLAGS",
+        "--cfg tensor_rpc_loom --cfg tensor_rpc_no_memfd",
+    )
 }
 
 /// Adds to the flags that the user has set.
