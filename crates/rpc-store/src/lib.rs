@@ -27,6 +27,7 @@ mod secret;
 mod server;
 mod store;
 mod tcp;
+mod timeout;
 mod trust;
 mod url;
 

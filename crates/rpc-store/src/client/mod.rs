@@ -7,13 +7,13 @@ mod blocking;
 use std::{fmt, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
-use parking_lot::Mutex;
 
 use self::blocking::Session;
 use crate::{
-    DEFAULT_TIMEOUT, Store, StoreError,
+    Store, StoreError,
     limits::Limits,
     memory::{Answer, Op},
+    timeout::Timeout,
 };
 
 #[async_trait]
@@ -34,16 +34,17 @@ pub(crate) trait Backend: Send + Sync + 'static {
 ///
 /// Operations do not hold each other up. A clone shares the connection or file, and has its own
 /// timeout.
+#[derive(Clone)]
 pub struct StoreClient {
     session: Arc<Session>,
-    timeout: Mutex<Duration>,
+    timeout: Timeout,
 }
 
 impl StoreClient {
     pub(crate) fn new(backend: Arc<dyn Backend>) -> Self {
         Self {
             session: Arc::new(Session::new(backend)),
-            timeout: Mutex::new(DEFAULT_TIMEOUT),
+            timeout: Timeout::default(),
         }
     }
 
@@ -54,15 +55,6 @@ impl StoreClient {
 
     async fn perform(&self, op: Op<'_>) -> Result<Answer, StoreError> {
         self.session.perform(&op, self.timeout()).await
-    }
-}
-
-impl Clone for StoreClient {
-    fn clone(&self) -> Self {
-        Self {
-            session: self.session.clone(),
-            timeout: Mutex::new(self.timeout()),
-        }
     }
 }
 
@@ -115,11 +107,11 @@ impl Store for StoreClient {
     }
 
     fn timeout(&self) -> Duration {
-        *self.timeout.lock()
+        self.timeout.get()
     }
 
     fn set_timeout(&self, timeout: Duration) {
-        *self.timeout.lock() = timeout;
+        self.timeout.set(timeout);
     }
 
     fn has_extended_api(&self) -> bool {

@@ -3,7 +3,6 @@
 use std::{net::SocketAddr, time::Duration};
 
 use async_trait::async_trait;
-use parking_lot::Mutex;
 
 use super::{
     channel::{Channel, lost},
@@ -11,18 +10,18 @@ use super::{
     pop::pop,
     wire::{Addition, Arrival, Empty, Entries, Entry, Key, Keys, Swap, nanos},
 };
-use crate::{DEFAULT_TIMEOUT, Store, StoreError, Trust, limits, url::host_and_port};
+use crate::{Store, StoreError, Trust, limits, timeout::Timeout, url::host_and_port};
 
 /// A client of a [`StoreServer`](crate::StoreServer).
 ///
 /// Operations share one connection and do not hold each other up. A clone shares it too, and
 /// has its own timeout. A broken connection is not dialled again, since a restarted store would
 /// be empty: every operation then fails with [`StoreError::Disconnected`].
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct GrpcStore {
     channel: Channel,
     local_addr: SocketAddr,
-    timeout: Mutex<Duration>,
+    timeout: Timeout,
 }
 
 impl GrpcStore {
@@ -41,23 +40,13 @@ impl GrpcStore {
                 .local_addr()
                 .map_err(|e| lost(&address, &e))?,
             channel: Channel::start(stream, &address).await?,
-            timeout: Mutex::new(DEFAULT_TIMEOUT),
+            timeout: Timeout::default(),
         })
     }
 
     /// Our end of the connection.
     pub fn local_addr(&self) -> SocketAddr {
         self.local_addr
-    }
-}
-
-impl Clone for GrpcStore {
-    fn clone(&self) -> Self {
-        Self {
-            channel: self.channel.clone(),
-            local_addr: self.local_addr,
-            timeout: Mutex::new(self.timeout()),
-        }
     }
 }
 
@@ -142,11 +131,11 @@ impl Store for GrpcStore {
     }
 
     fn timeout(&self) -> Duration {
-        *self.timeout.lock()
+        self.timeout.get()
     }
 
     fn set_timeout(&self, timeout: Duration) {
-        *self.timeout.lock() = timeout;
+        self.timeout.set(timeout);
     }
 
     fn has_extended_api(&self) -> bool {

@@ -14,14 +14,16 @@ pub(crate) use self::{
     table::number,
 };
 use crate::{
-    DEFAULT_TIMEOUT, Store, StoreError, limits,
+    Store, StoreError, limits,
     store::{borrow_keys, within},
+    timeout::Timeout,
 };
 
 /// A store in this process's memory. A clone shares the data and has its own timeout.
+#[derive(Clone)]
 pub struct MemoryStore {
     table: Arc<Mutex<Table>>,
-    timeout: Mutex<Duration>,
+    timeout: Timeout,
 }
 
 /// Removes a waiter however its wait ends.
@@ -41,7 +43,7 @@ impl MemoryStore {
     pub fn new() -> Self {
         Self {
             table: Arc::default(),
-            timeout: Mutex::new(DEFAULT_TIMEOUT),
+            timeout: Timeout::default(),
         }
     }
 
@@ -159,15 +161,6 @@ impl Default for MemoryStore {
     }
 }
 
-impl Clone for MemoryStore {
-    fn clone(&self) -> Self {
-        Self {
-            table: self.table.clone(),
-            timeout: Mutex::new(self.timeout()),
-        }
-    }
-}
-
 impl fmt::Debug for MemoryStore {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("MemoryStore").finish_non_exhaustive()
@@ -220,11 +213,11 @@ impl Store for MemoryStore {
     }
 
     fn timeout(&self) -> Duration {
-        *self.timeout.lock()
+        self.timeout.get()
     }
 
     fn set_timeout(&self, timeout: Duration) {
-        *self.timeout.lock() = timeout;
+        self.timeout.set(timeout);
     }
 
     fn has_extended_api(&self) -> bool {
