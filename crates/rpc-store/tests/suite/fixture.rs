@@ -5,7 +5,8 @@ use std::{net::SocketAddr, process::Command, time::Duration};
 use futures::future::join_all;
 use proptest::test_runner::{Config, RngSeed};
 use rpc_store::{
-    Claim, Encryption, GrpcStore, Roster, RosterError, Secret, Store, StoreServer, Trust, nonce,
+    Claim, Encryption, GrpcStore, Roster, RosterError, Secret, Store, StoreError, StoreServer,
+    Trust, nonce,
 };
 use socket2::{Domain, Socket, Type};
 
@@ -128,5 +129,20 @@ pub(crate) fn assert_mentions(error: &impl ToString, words: &[&str]) {
     let text = error.to_string();
     for word in words {
         assert!(text.contains(word), "{word:?} is not in: {text}");
+    }
+}
+
+/// Drops `server` under `client`, whose blocked and later operations must then fail at once.
+pub(crate) async fn assert_loss_is_prompt(server: StoreServer, client: impl Store) {
+    let address = server.local_addr().to_string();
+    let ending = async move {
+        until(async || server.store().num_waiters() == 1).await;
+        drop(server);
+    };
+    let (blocked, ()) = promptly(async { tokio::join!(client.get("k"), ending) }).await;
+    let later = promptly(client.queue_pop("q", true)).await;
+    for error in [blocked.unwrap_err(), later.unwrap_err()] {
+        assert!(matches!(error, StoreError::Disconnected { .. }));
+        assert_mentions(&error, &[&address]);
     }
 }

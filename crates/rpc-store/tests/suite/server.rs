@@ -10,8 +10,8 @@ use tokio::{
 };
 
 use crate::fixture::{
-    LONG, SHORT, any_port, assert_mentions, connect, promptly, reserve_port, secret, serve, trust,
-    until,
+    LONG, SHORT, any_port, assert_loss_is_prompt, assert_mentions, connect, promptly, reserve_port,
+    secret, serve, trust,
 };
 
 const BANNER: &[u8] = b"tensor-rpc store 2\r\n\r\n";
@@ -193,15 +193,6 @@ async fn close_does_not_wait_for_ever() {
 #[tokio::test]
 async fn losing_the_server_fails_blocked_and_later_operations_at_once() {
     let server = serve().await;
-    let (client, address) = (connect(&server).await, server.local_addr().to_string());
-    let ending = async move {
-        until(async || server.store().num_waiters() == 1).await;
-        drop(server);
-    };
-    let (blocked, ()) = promptly(async { tokio::join!(client.get("k"), ending) }).await;
-    let later = promptly(client.queue_pop("q", true)).await;
-    for error in [blocked.unwrap_err(), later.unwrap_err()] {
-        assert!(matches!(error, StoreError::Disconnected { .. }));
-        assert_mentions(&error, &[&address]);
-    }
+    let client = connect(&server).await;
+    assert_loss_is_prompt(server, client).await;
 }

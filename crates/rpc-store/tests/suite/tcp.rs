@@ -1,13 +1,14 @@
 //! The port of a `tcp://` store: junk, limits, strangers and the server's end.
 
-use rpc_store::{GrpcStore, Protocol, Store, StoreClient, StoreError, StoreServer};
+use rpc_store::{GrpcStore, Protocol, Store, StoreClient, StoreServer};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     net::{TcpListener, TcpStream},
 };
 
 use crate::fixture::{
-    LONG, SHORT, any_port, assert_mentions, promptly, reserve_port, secret, serve, until,
+    LONG, SHORT, any_port, assert_loss_is_prompt, assert_mentions, promptly, reserve_port, secret,
+    serve, until,
 };
 
 const GREETING: &[u8] = &[0, 0xCE, 0xF7, 0x85, 0x3C];
@@ -165,15 +166,6 @@ async fn a_closing_host_lets_a_reader_finish() {
 #[tokio::test]
 async fn losing_the_server_fails_blocked_and_later_operations_at_once() {
     let server = serve_tcp().await;
-    let (client, address) = (connect_tcp(&server).await, server.local_addr().to_string());
-    let ending = async move {
-        until(async || server.store().num_waiters() == 1).await;
-        drop(server);
-    };
-    let (blocked, ()) = promptly(async { tokio::join!(client.get("k"), ending) }).await;
-    let later = promptly(client.queue_pop("q", true)).await;
-    for error in [blocked.unwrap_err(), later.unwrap_err()] {
-        assert!(matches!(error, StoreError::Disconnected { .. }));
-        assert_mentions(&error, &[&address]);
-    }
+    let client = connect_tcp(&server).await;
+    assert_loss_is_prompt(server, client).await;
 }
