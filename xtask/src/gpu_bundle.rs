@@ -16,7 +16,7 @@ const LINKER: [&str; 2] = ["cargo-zigbuild==0.24.0", "ziglang==0.17.0"];
 const BINARIES: [&str; 3] = [
     "gpu-matrix",
     "cuda-conformance",
-    "deps/librpc_cuda_sim_driver.so",
+    "librpc_cuda_sim_driver.so",
 ];
 const SCRIPTS: [&str; 2] = ["run.sh", "torch_rpc.py"];
 
@@ -38,6 +38,7 @@ pub(crate) fn make(sh: &Shell) -> Result<()> {
         "{programs}/cargo-zigbuild zigbuild --release --locked --target {versioned}"
     )
     .args(["--package", "rpc-gpu-matrix", "--package", "rpc-cuda-sim"])
+    .args(["--package", "rpc-cuda-sim-driver"])
     .env("PATH", path)
     .env("CARGO_TARGET_DIR", &build)
     .env("CARGO_PROFILE_RELEASE_STRIP", "true")

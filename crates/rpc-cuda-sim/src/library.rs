@@ -20,13 +20,23 @@ pub fn library() -> io::Result<PathBuf> {
         return fs::canonicalize(path);
     }
     let executable = env::current_exe()?;
-    // Cargo refreshes the copy in `deps` for every build, and the one above it only for some.
-    let places = ["deps", "../deps", "."].map(|place| executable.with_file_name(place).join(FILE));
-    let found = places.iter().find_map(|path| fs::canonicalize(path).ok());
+    // Cargo refreshes the copy beside the executable only for some builds.
+    let found = (executable.ancestors().find_map(newest_build))
+        .or_else(|| fs::canonicalize(executable.with_file_name(FILE)).ok());
     found.ok_or_else(|| {
         let message = format!("{FILE} is not near {executable:?}: put it there, or set {VARIABLE}");
         io::Error::new(io::ErrorKind::NotFound, message)
     })
+}
+
+/// Cargo keeps a build for each set of features under a profile's folder. The newest is of today's source.
+fn newest_build(profile: &Path) -> Option<PathBuf> {
+    let builds = fs::read_dir(profile.join("build/rpc-cuda-sim-driver")).ok()?;
+    let dated = builds.filter_map(|build| {
+        let path = build.ok()?.path().join("out").join(FILE);
+        Some((path.metadata().ok()?.modified().ok()?, path))
+    });
+    Some(dated.max()?.1)
 }
 
 /// Returns a folder under `parent` with the library as `libcuda.so`, lacking `missing` symbols.

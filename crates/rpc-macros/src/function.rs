@@ -21,6 +21,7 @@ pub(crate) fn function(name: Option<LitStr>, item: ItemFn) -> Result<TokenStream
         vis,
         mut sig,
         block,
+        ..
     } = item;
     let ident = sig.ident.clone();
     let name = name.unwrap_or_else(|| LitStr::new(&ident.unraw().to_string(), ident.span()));

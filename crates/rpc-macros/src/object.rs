@@ -31,7 +31,7 @@ const RESERVED: [&str; 17] = [
 ];
 
 pub(crate) fn object(name: Option<LitStr>, item: &ItemImpl) -> Result<TokenStream> {
-    if let Some((_, path, _)) = &item.trait_ {
+    if let Some((path, _)) = &item.trait_ {
         return refuse(
             path,
             "an #[object] is a type's own impl block, not a trait's",

@@ -46,22 +46,23 @@ impl Signature {
                 "a remote function cannot be generic: its callee must know the types",
             );
         }
-        if let Some(unsafety) = signature.unsafety {
+        if let syn::Safety::Unsafe(unsafety) = signature.safety {
             return refuse(
                 unsafety,
                 "a remote function cannot be unsafe: any member may call it",
             );
         }
         let (mut takes_context, mut names, mut types) = (false, Vec::new(), Vec::new());
-        let receiver = match signature
-            .receiver()
-            .map(|receiver| (receiver, &*receiver.ty))
-        {
+        let borrowed = |mutability: Option<_>| match mutability {
+            Some(_) => Some(Receiver::Exclusive),
+            None => Some(Receiver::Shared),
+        };
+        let receiver = match signature.receiver().map(|it| (it, &it.kind)) {
             None => None,
-            Some((_, Type::Reference(this))) if this.mutability.is_some() => {
-                Some(Receiver::Exclusive)
+            Some((_, syn::ReceiverKind::Reference(_, _, mutability))) => borrowed(*mutability),
+            Some((_, syn::ReceiverKind::Typed(_, ty))) if let Type::Reference(this) = &**ty => {
+                borrowed(this.mutability)
             }
-            Some((_, Type::Reference(_))) => Some(Receiver::Shared),
             Some((receiver, _)) => {
                 return refuse(receiver, "a remote method takes `&self` or `&mut self`");
             }

@@ -8,7 +8,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use hmac::{Hmac, Mac};
+use hmac::{Hmac, KeyInit, Mac};
 use sha2::Sha256;
 
 const VARIABLE: &str = "TENSOR_RPC_SECRET";

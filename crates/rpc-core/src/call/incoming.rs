@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use parking_lot::MutexGuard;
-use smallvec::{SmallVec, smallvec};
+use smallvec::SmallVec;
 
 use super::arrival::{Body, control, unpack};
 use super::context::{Request, Served};
@@ -28,7 +28,7 @@ pub(super) struct Intake<'a> {
     now: Moment,
     /// Held only from one request to the next.
     inbox: Option<MutexGuard<'a, Inbox>>,
-    jobs: SmallVec<[Job; 16]>,
+    jobs: SmallVec<Job, 16>,
     answers: Answers,
 }
 
@@ -57,7 +57,7 @@ impl<'a> Intake<'a> {
                     let result = unpack(frame.body, storages, Ok(Vec::new()))?
                         .map_err(|kind| kind.ran(true));
                     self.answers.push(Answer::new(frame.header.call, result));
-                    if self.answers.len() == self.answers.inline_size() {
+                    if self.answers.len() == Answers::inline_size() {
                         self.finish();
                     }
                     Ok(())
@@ -204,7 +204,7 @@ impl Hub {
             Kind::Reply => {
                 self.with_body(session, frame, attachments, move |hub, session, result| {
                     let answer = Answer::new(id, result.map_err(|kind| kind.ran(true)));
-                    hub.answer(&session.peer, &mut smallvec![answer]);
+                    hub.answer(&session.peer, &mut Answers::from([answer]));
                     Ok(())
                 })
             }
@@ -216,7 +216,10 @@ impl Hub {
                         Err(kind) => kind.ran(true),
                         failure => control(failure)?,
                     };
-                    hub.answer(&session.peer, &mut smallvec![Answer::new(id, Err(failure))]);
+                    hub.answer(
+                        &session.peer,
+                        &mut Answers::from([Answer::new(id, Err(failure))]),
+                    );
                     Ok(())
                 })
             }

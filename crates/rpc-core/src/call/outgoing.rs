@@ -59,7 +59,7 @@ pub(super) struct Answer {
     slot: Option<Slot>,
 }
 
-pub(super) type Answers = SmallVec<[Answer; 16]>;
+pub(super) type Answers = SmallVec<Answer, 16>;
 
 impl Answer {
     #[inline]
@@ -310,7 +310,7 @@ impl Hub {
     /// Ends calls with the peer's answers, and leaves `answers` empty. The lock is taken once for all.
     #[inline]
     pub(super) fn answer(&self, peer: &Peer, answers: &mut Answers) {
-        let (mut state, mut to_drain) = (peer.state.lock(), SmallVec::<[_; 2]>::new());
+        let (mut state, mut to_drain) = (peer.state.lock(), SmallVec::<_, 2>::new());
         for Answer { id, outcome, slot } in answers.iter_mut() {
             let Some((waiter, account, deadline)) = state.outbox.answer(*id) else {
                 continue;

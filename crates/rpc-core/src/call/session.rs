@@ -189,11 +189,8 @@ impl Hub {
     #[inline]
     pub(super) fn poll_all(self: &Arc<Self>, sessions: &[Arc<Session>], now: Moment) -> bool {
         // Many sockets are asked in one system call, and only the readable ones are read.
-        let (mut partial, mut sockets, mut asked) = (
-            false,
-            SmallVec::<[_; 16]>::new(),
-            SmallVec::<[_; 16]>::new(),
-        );
+        let (mut partial, mut sockets, mut asked) =
+            (false, SmallVec::<_, 16>::new(), SmallVec::<_, 16>::new());
         for session in sessions {
             match (sessions.len() > 2 && session.handoff.is_awake())
                 .then(|| session.link.socket())

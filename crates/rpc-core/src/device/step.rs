@@ -58,7 +58,7 @@ impl Step {
         let Some((row, outer)) = self.axes.split_last() else {
             return visit(self.from, self.to);
         };
-        let mut indices: SmallVec<[usize; 4]> = SmallVec::from_elem(0, outer.len());
+        let mut indices: SmallVec<usize, 4> = smallvec::from_elem(0, outer.len());
         let (mut from, mut to) = (self.from, self.to);
         'rows: loop {
             (0..row.count).for_each(|index| visit(from + index * row.from, to + index * row.to));

@@ -15,7 +15,7 @@ pub(crate) const MAX_DIMS: usize = 64;
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Layout {
     /// The shape, then the strides.
-    dims: SmallVec<[usize; 8]>,
+    dims: SmallVec<usize, 8>,
     offset: usize,
     /// How many elements lie from the first to just past the last. This and the next follow from `dims`,
     /// and every use of a tensor's bytes needs them.
@@ -57,7 +57,7 @@ impl Layout {
     }
 
     /// From the shape followed by as many strides.
-    fn from_dims(dims: SmallVec<[usize; 8]>, offset: usize) -> Result<Self, TensorError> {
+    fn from_dims(dims: SmallVec<usize, 8>, offset: usize) -> Result<Self, TensorError> {
         let mut layout = Self {
             dims,
             offset,
@@ -120,7 +120,7 @@ impl Layout {
     }
 
     pub(crate) fn contiguous(shape: &[usize]) -> Result<Self, TensorError> {
-        let mut dims: SmallVec<[_; 8]> = shape.iter().chain(shape).copied().collect();
+        let mut dims: SmallVec<_, 8> = shape.iter().chain(shape).copied().collect();
         let mut step = 1usize;
         for dim in dims[shape.len()..].iter_mut().rev() {
             (*dim, step) = (step, step.saturating_mul((*dim).max(1)));
@@ -167,7 +167,7 @@ impl Layout {
         axes: impl IntoIterator<Item = (usize, usize)>,
         offset: usize,
     ) -> Result<Self, TensorError> {
-        let (shape, strides): (SmallVec<[_; 4]>, SmallVec<[_; 4]>) = axes.into_iter().unzip();
+        let (shape, strides): (SmallVec<_, 4>, SmallVec<_, 4>) = axes.into_iter().unzip();
         Self::new(&shape, &strides, offset)
     }
 
@@ -205,7 +205,7 @@ impl Layout {
 
     /// The same set of elements in memory order, with no dimension that only repeats them.
     pub(crate) fn footprint(&self) -> Self {
-        let mut axes: SmallVec<[_; 4]> = self
+        let mut axes: SmallVec<_, 4> = self
             .axes()
             .filter(|&(size, stride)| size == 0 || size > 1 && stride > 0)
             .collect();

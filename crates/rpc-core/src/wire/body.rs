@@ -264,7 +264,7 @@ fn alone(tensor: &mut Tensor, first: u32) -> Result<Place, TensorError> {
 
 fn together(tensors: &mut [Tensor]) -> Result<Vec<Place>, TensorError> {
     let mut places = vec![Place::default(); tensors.len()];
-    let mut sorted: SmallVec<[_; 8]> = (0u32..).zip(tensors).collect();
+    let mut sorted: SmallVec<_, 8> = (0u32..).zip(tensors).collect();
     sorted.sort_unstable_by_key(|(index, tensor)| (tensor.storage().identity(), *index));
     for group in sorted.chunk_by_mut(|a, b| a.1.shares_storage(b.1)) {
         let first = group[0].0;
@@ -272,7 +272,7 @@ fn together(tensors: &mut [Tensor]) -> Result<Vec<Place>, TensorError> {
             places[first as usize] = alone(tensor, first)?;
             continue;
         }
-        let mut views: SmallVec<[_; 4]> = group
+        let mut views: SmallVec<_, 4> = group
             .iter_mut()
             .map(|(_, tensor)| tensor.view.make_mut())
             .collect();

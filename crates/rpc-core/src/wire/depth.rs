@@ -20,7 +20,7 @@ pub(super) fn check(payload: &[u8]) -> Result<(), String> {
 /// `None` if the payload is cut short first, which the decoder then reports.
 fn too_deep(mut rest: &[u8]) -> Option<bool> {
     // How many values are still to come at the current level, and at each one around it.
-    let (mut left, mut around) = (1, SmallVec::<[usize; 16]>::new());
+    let (mut left, mut around) = (1, SmallVec::<usize, 16>::new());
     loop {
         while left == 0 {
             let Some(outer) = around.pop() else {

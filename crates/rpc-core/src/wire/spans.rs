@@ -174,7 +174,7 @@ fn compact(view: &Layout, offset: usize) -> Result<(Layout, Layout), TensorError
     let elements = Layout::from_axes(once, view.offset())?;
     let dense = Layout::contiguous(elements.shape())?;
     let strides = view.strides().iter().zip(dense.strides());
-    let strides: SmallVec<[_; 4]> = strides
+    let strides: SmallVec<_, 4> = strides
         .map(|(&old, &new)| if old == 0 { 0 } else { new })
         .collect();
     let layout = Layout::new(view.shape(), &strides, offset)?;

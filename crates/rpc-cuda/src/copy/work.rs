@@ -16,7 +16,7 @@ use crate::{Result, Stream};
 /// The blocks that it writes must be new ones, which no other stream uses.
 pub(crate) struct Work<'a> {
     pub(super) queue: &'a Queue,
-    touched: SmallVec<[Arc<Block>; 4]>,
+    touched: SmallVec<Arc<Block>, 4>,
 }
 
 impl Work<'_> {

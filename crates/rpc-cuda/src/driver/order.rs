@@ -105,7 +105,7 @@ impl Mark {
 
 /// Work on any streams, as the last mark of each.
 #[derive(Clone, Default)]
-pub(crate) struct Marks(SmallVec<[Mark; 2]>);
+pub(crate) struct Marks(SmallVec<Mark, 2>);
 
 impl Marks {
     pub(crate) fn add(&mut self, marks: &Self) {
@@ -155,7 +155,7 @@ impl Queue {
             timeline: self.timeline.clone(),
             number: *recorded,
         };
-        Ok(Marks(smallvec::smallvec![Mark(Arc::new(point))]))
+        Ok(Marks(SmallVec::from([Mark(Arc::new(point))])))
     }
 
     /// Marks work that uses memory. If that fails it waits for the work instead, so that whatever it

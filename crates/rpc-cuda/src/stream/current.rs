@@ -33,7 +33,7 @@ struct Call {
     /// Only their readiness is kept, so that the handler is their one holder and may write to them.
     inputs: Marks,
     /// Most handlers need a stream on few devices or on none, so each is taken at its first use.
-    taken: Mutex<SmallVec<[Stream; 1]>>,
+    taken: Mutex<SmallVec<Stream, 1>>,
 }
 
 impl Call {

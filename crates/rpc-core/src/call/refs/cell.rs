@@ -172,7 +172,7 @@ impl Cell {
         let Some(mut queue) = state.queue.take() else {
             return;
         };
-        let mut answers = SmallVec::<[_; 2]>::new();
+        let mut answers = SmallVec::<_, 2>::new();
         while let Some((mode, _, waiter)) = queue.front() {
             let answer = match state.admits(*mode) {
                 _ if waiter.has_left() => Err(CallErrorKind::Cancelled.not_run()),

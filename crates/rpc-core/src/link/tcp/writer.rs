@@ -110,7 +110,7 @@ impl Queue {
     fn write(&mut self, socket: &Socket) -> io::Result<()> {
         while self.outlet.flush(socket)? && self.unsent > 0 {
             let all = self.chunks.iter().map(Chunk::bytes).chain([&self.tail[..]]);
-            let mut parts: SmallVec<[_; 4]> = all.take(MAX_PARTS).map(IoSlice::new).collect();
+            let mut parts: SmallVec<_, 4> = all.take(MAX_PARTS).map(IoSlice::new).collect();
             parts[0].advance(self.written);
             let sent = self.outlet.send(socket, &parts)?;
             drop(parts);

@@ -42,7 +42,7 @@ pub(crate) struct Ledger<V, P, F> {
 struct Owned<V> {
     value: V,
     /// How many references each holder has. None has zero.
-    holders: SmallVec<[(Seat, u32); 1]>,
+    holders: SmallVec<(Seat, u32), 1>,
 }
 
 struct Peer<P, F> {
@@ -135,7 +135,7 @@ impl<V: Clone + Default, P, F> Ledger<V, P, F> {
         }
         Some(vacant.insert(Owned {
             value: V::default(),
-            holders: SmallVec::from_buf([(key.creator(), 1)]),
+            holders: SmallVec::inline([(key.creator(), 1)]),
         }))
     }
 
@@ -264,7 +264,7 @@ impl<V: Clone + Default, P, F> Ledger<V, P, F> {
         let Some(Owned { holders, .. }) = self.owned(key, from) else {
             return;
         };
-        holders.retain(|(holder, count)| {
+        holders.retain_mut(|(holder, count)| {
             *count -= u32::from(*holder == from);
             *count > 0
         });
