@@ -12,7 +12,7 @@ const LIMIT: u64 = 40 << 20;
 /// The programs run with this minor version of glibc 2 or a later one, as PyTorch's wheels do.
 const GLIBC: u32 = 28;
 /// Zig links against an older glibc than this machine's.
-const LINKER: [&str; 2] = ["cargo-zigbuild==0.24.0", "ziglang==0.17.0"];
+const LINKER: [&str; 2] = ["cargo-zigbuild==0.25.1", "ziglang==0.17.1"];
 const BINARIES: [&str; 3] = [
     "gpu-matrix",
     "cuda-conformance",

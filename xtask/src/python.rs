@@ -7,7 +7,7 @@ use xshell::{Shell, cmd};
 
 use crate::target_subfolder;
 
-const LINTERS: [&str; 2] = ["ruff==0.17.5", "mypy==2.4.1"];
+const LINTERS: [&str; 2] = ["ruff==0.17.9", "mypy==2.5.0"];
 const SETTINGS: &str = "xtask/pyproject.toml";
 
 /// Installs `packages` if need be, and gives the folder with their programs.
