@@ -31,6 +31,11 @@ pub enum JoinError {
         /// The join timeout.
         timeout: std::time::Duration,
     },
+    /// The members of an elastic group gave this worker up while it joined.
+    #[error(
+        "the group declared this worker dead while it joined, as it answered neither on a link nor through the store; join again"
+    )]
+    DeclaredDead,
     /// The workers disagree, or some never came.
     #[error(transparent)]
     Roster(#[from] RosterError),

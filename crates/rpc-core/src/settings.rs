@@ -25,6 +25,10 @@ macro_rules! with_settings {
             rank(u32): Option<u32> = None, "RANK", whole::<u32>, any;
             /// How many workers the group has. With none the group is elastic: workers come and go.
             world_size(u32): Option<u32> = None, "WORLD_SIZE", whole::<u32>, any;
+            /// Makes the group elastic even where a launcher or `WORLD_SIZE` gives a size.
+            elastic(bool): bool = false, "TENSOR_RPC_ELASTIC", truth, any;
+            /// The group's name. Groups of different names can use one store at the same time.
+            group(impl Into<String>): String = String::new(), "TENSOR_RPC_GROUP", parse::<String>, short;
             /// The host of rank 0, for `env://`.
             master_addr(impl Into<String>): String = String::new(), "MASTER_ADDR", parse::<String>, any;
             /// The store's port on that host, for `env://`.
@@ -168,8 +172,8 @@ fn whole<T: FromStr<Err = ParseIntError>>(text: &str) -> Result<T, String> {
 
 fn truth(text: &str) -> Result<bool, String> {
     match &*text.to_lowercase() {
-        "true" | "1" => Ok(true),
-        "false" | "0" => Ok(false),
+        "true" | "on" | "yes" | "1" => Ok(true),
+        "false" | "off" | "no" | "0" => Ok(false),
         _ => Err("expected true or false".to_owned()),
     }
 }
@@ -203,6 +207,12 @@ fn above_zero<T: Default + PartialEq>(value: &T) -> Result<(), &'static str> {
     (*value != T::default())
         .then_some(())
         .ok_or("must be above zero")
+}
+
+fn short(name: &str) -> Result<(), &'static str> {
+    (name.len() <= 255)
+        .then_some(())
+        .ok_or("may have 255 bytes at most")
 }
 
 fn some_transport(transports: &Transports) -> Result<(), &'static str> {

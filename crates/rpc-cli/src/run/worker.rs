@@ -9,7 +9,7 @@ use std::{
     process::{ExitCode, ExitStatus, Stdio},
 };
 
-use anyhow::{Context, Result};
+use anyhow::{Result, anyhow};
 use tokio::process::Command;
 
 use super::{Options, keeper::Keeper, output::Output};
@@ -64,9 +64,13 @@ impl<'a> Job<'a> {
         // Outside the terminal's foreground group, reading from it would suspend them all.
         command.process_group(self.group).stdin(Stdio::null());
         command.stdout(Stdio::piped()).stderr(Stdio::piped());
-        let started = command.spawn();
-        let mut child =
-            started.with_context(|| format!("cannot start {program:?} as rank {rank}"))?;
+        let mut child = command.spawn().map_err(|error| {
+            let hint = match error.raw_os_error() {
+                Some(libc::EMFILE) => "; each worker takes three descriptors, so raise `ulimit -n`",
+                _ => "",
+            };
+            anyhow!("cannot start {program:?} as rank {rank}: {error}{hint}")
+        })?;
         output.relay(rank, child.stdout.take().expect("a pipe"), io::stdout);
         output.relay(rank, child.stderr.take().expect("a pipe"), io::stderr);
         let pid = child.id().expect("it has not been waited for");

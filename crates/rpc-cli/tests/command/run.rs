@@ -1,6 +1,6 @@
 //! `tensor-rpc run`: the group, its output, its signals and its end.
 
-use std::{env, fs};
+use std::{env, fs, process::Command};
 
 use nix::sys::signal::Signal;
 use rpc_core::{Agent, CallContext, WorkerId, function};
@@ -150,4 +150,28 @@ fn bad_arguments_are_named() {
     assert_refused(&["run", "-n2", "--grace", "soon", "true"], &["500ms"]);
     let words = ["cannot start \"./absent\"", "No such file"];
     assert_refused(&["run", "-n", "2", "--", "./absent"], &words);
+}
+
+/// Runs `workers` shells with `script`, from a shell that has first run `set_up`.
+fn shells_after(set_up: &str, workers: u32, script: &str) -> Launch {
+    let line = format!("{set_up}; exec \"$0\" run -n {workers} -- sh -c \"$1\"");
+    let program = env!("CARGO_BIN_EXE_tensor-rpc");
+    Launch::of(Command::new("sh").args(["-c", &line, program, script]))
+}
+
+#[test]
+fn under_nohup_a_hangup_ends_neither_the_command_nor_its_workers() {
+    let script = "trap '' USR1; sleep 600 & trap 'exit 0' USR1; kill -HUP $$; echo alive; wait";
+    let mut launch = shells_after("trap '' HUP", 1, script);
+    assert_eq!(launch.line(), "[0] alive");
+    launch.signal(Signal::SIGHUP);
+    launch.signal(Signal::SIGUSR1);
+    assert_eq!(launch.end().code, Some(0));
+}
+
+#[test]
+fn running_out_of_descriptors_names_the_limit() {
+    let ended = shells_after("ulimit -n 40", 40, "sleep 600").end();
+    assert_eq!(ended.code, Some(1));
+    assert!(ended.stderr.contains("ulimit -n"), "{}", ended.stderr);
 }

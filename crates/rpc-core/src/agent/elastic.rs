@@ -9,13 +9,13 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use rpc_store::{
-    Change, Claim, ElasticRoster, Member, Rendezvous, Roster, Status, Store, StoreError, Trust,
-};
+use rpc_store::{Change, Claim, ElasticRoster, Member, Roster, Status, Store, StoreError};
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
 use super::join::{Applicant, Seating, info_of, open_devices, wishes_of};
+use super::roll_call::{self, RollCall};
+use super::venue::Venue;
 use crate::call::Hub;
 use crate::device::{Assignment, Wishes};
 use crate::error::JoinError;
@@ -43,8 +43,9 @@ pub(super) struct Membership {
     wishes: Wishes,
     /// The seats that this worker cannot reach, and that have shown that they live.
     out_of_reach: BTreeSet<u32>,
+    roll_call: RollCall,
     /// How to reach the store again, unless this worker hosts it or was given it as a value.
-    pub(super) way_back: Option<(Rendezvous, Trust)>,
+    pub(super) way_back: Option<Venue>,
 }
 
 /// What a worker that has just taken its seat has read of the roster.
@@ -118,6 +119,7 @@ impl Membership {
             own,
         ) = (arrived, hub.own_seat());
         let mut membership = Self {
+            roll_call: RollCall::new(&roster, own),
             roster,
             hub,
             endpoint,
@@ -143,6 +145,7 @@ impl Membership {
                 hub.seat(info, assignment);
             }
             Change::Became(seat, Status::Applying) => unreachable!("seat {seat} has gone back"),
+            Change::Became(seat, Status::Present) if self.roll_call.awaits(seat) => {}
             Change::Became(seat, Status::Present) => hub.admit(Seat(seat)),
             Change::Became(seat, Status::Leaving) => hub.note_leaving(Seat(seat)),
             Change::Became(seat, Status::Left) => hub.note_gone(Seat(seat), Standing::Finished),
@@ -156,6 +159,7 @@ impl Membership {
         while let Some(change) = self.roster.next_change() {
             self.apply(change);
         }
+        self.roll_call.settle(&self.roster, &self.hub);
     }
 
     /// A departure that this worker knows of and the roster does not.
@@ -194,21 +198,40 @@ impl Membership {
         Ok(())
     }
 
-    async fn report(&mut self, seat: u32, status: Status) -> Result<(), StoreError> {
-        if !self.hub.was_ever_linked(Seat(seat)) {
+    /// Asks `seats` to answer through the store. True if each has answered or gone within `patience`.
+    async fn challenge(&mut self, seats: &[u32], patience: Duration) -> Result<bool, StoreError> {
+        for &seat in seats {
             self.roster.set_suspected(seat, true).await?;
-            let answer = async {
+        }
+        let answers = async {
+            self.read_news().await?;
+            while seats.iter().any(|&seat| self.roster.is_suspected(seat)) {
+                self.roster.news().await?;
                 self.read_news().await?;
-                while self.roster.is_suspected(seat) {
-                    self.roster.news().await?;
-                    self.read_news().await?;
-                }
-                Ok::<_, StoreError>(())
-            };
-            if timeout(CONTEST, answer).await.ok().transpose()?.is_some() {
-                self.out_of_reach.insert(seat);
-                return Ok(());
             }
+            Ok(true)
+        };
+        timeout(patience, answers).await.unwrap_or(Ok(false))
+    }
+
+    async fn call_the_roll(&mut self) -> Result<(), StoreError> {
+        self.watch_neighbours();
+        let all = self.roll_call.unheard();
+        if let Some(&oldest) = all.first()
+            && !(self.challenge(&[oldest], roll_call::PATIENCE).await?
+                && self.roster.is_living(oldest))
+        {
+            self.challenge(&all, roll_call::PATIENCE).await?;
+        }
+        self.roll_call.is_called = true;
+        self.apply_all();
+        Ok(())
+    }
+
+    async fn report(&mut self, seat: u32, status: Status) -> Result<(), StoreError> {
+        if !self.hub.was_ever_linked(Seat(seat)) && self.challenge(&[seat], CONTEST).await? {
+            self.out_of_reach.insert(seat);
+            return Ok(());
         }
         self.roster.announce(seat, status).await
     }
@@ -225,6 +248,7 @@ impl Membership {
                 self.read_news().await?;
             }
             () = sleep(KEEP_ALIVE) => self.read_news().await?,
+            () = hub.until(|| self.roll_call.has_visitor(&hub)) => {}
             () = hub.until(|| !hub.is_stopped() && self.unreported().is_some()) => {
                 if let Some((seat, status)) = self.unreported() {
                     self.report(seat, status).await?;
@@ -261,8 +285,8 @@ impl Membership {
     }
 
     async fn reconnect(&mut self) -> Result<(), StoreError> {
-        if let Some((rendezvous, trust)) = &self.way_back {
-            let store = rendezvous.open(trust).await?.store;
+        if let Some(venue) = &self.way_back {
+            let store = venue.open().await?.store;
             if !self.roster.resume(store).await? {
                 tracing::error!(
                     "the store has lost this group: calls go on, but no worker can join it again"
@@ -275,10 +299,14 @@ impl Membership {
 
     /// Waits up to `patience` for any members with this worker's name or id to go, and takes their place.
     pub(super) async fn be_admitted(&mut self, patience: Duration) -> Result<(), JoinError> {
+        self.call_the_roll().await?;
         let mut limit = pin!(sleep(patience + 2 * CONTEST));
         loop {
             self.roster.announce(self.own.0, Status::Present).await?;
             self.apply_all();
+            if !self.roster.is_living(self.own.0) {
+                return Err(JoinError::DeclaredDead);
+            }
             let mut rivals = self.roster.rivals();
             for &(rival, ref clash) in &rivals {
                 tracing::info!("{clash}; waiting to see whether the first is gone");

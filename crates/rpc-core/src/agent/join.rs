@@ -1,11 +1,11 @@
 //! Joining a group: open the store, listen, meet the others on the roster, and start serving.
 
 use std::collections::BTreeSet;
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use rpc_store::{Claim, Member, OpenStore, Rendezvous, Roster, Secret, Store, Trust};
+use rpc_store::{Claim, Member, OpenStore, Roster, Secret, Store};
 use tokio::runtime::Handle;
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
@@ -13,6 +13,7 @@ use tokio::task::JoinSet;
 use super::elastic::{Arrived, CONTEST, Membership};
 use super::life::{Duties, Life};
 use super::runtime::OwnRuntime;
+use super::venue::Venue;
 use super::{Agent, AgentBuilder, Inner};
 use crate::call::{self, Hub, Parts, States};
 use crate::clock::Moment;
@@ -120,19 +121,17 @@ impl Applicant {
     }
 
     async fn join(self) -> Result<(Duties, Option<SocketAddr>), JoinError> {
-        let (
-            OpenStore {
-                store,
-                server,
-                local_ip,
-            },
-            store_host,
-        ) = self.open_store().await?;
+        let venue = Venue::new(&self.settings, &self.secret, self.store.clone());
+        let OpenStore {
+            store,
+            server,
+            local_ip,
+        } = venue.open().await?;
         let route = Route {
             local_ip,
-            store_host,
+            store_host: venue.host(),
         };
-        match self.meet(store, route, server.is_some()).await {
+        match self.meet(store, venue, route, server.is_some()).await {
             Ok((mut duties, address)) => {
                 duties.server = server;
                 Ok((duties, address))
@@ -150,6 +149,7 @@ impl Applicant {
     async fn meet(
         self,
         store: Arc<dyn Store>,
+        venue: Venue,
         route: Route,
         is_host: bool,
     ) -> Result<(Duties, Option<SocketAddr>), JoinError> {
@@ -164,7 +164,11 @@ impl Applicant {
         let (time_left, timeout) = (self.time_left(), self.settings.join_timeout);
         let silent = |_| JoinError::SilentStore { timeout };
         let seating = match self.settings.world_size {
-            Some(_) => self.meet_all(store, claim, is_host).await?,
+            // A hosted store turns latecomers away by itself, but only those of the unnamed group.
+            Some(_) => {
+                self.meet_all(store, claim, is_host && !venue.is_named())
+                    .await?
+            }
             None => {
                 if is_host {
                     tracing::warn!(
@@ -179,10 +183,7 @@ impl Applicant {
         };
         // A rival that is frozen or cut off counts as dead by then.
         let patience = self.time_left().min(self.settings.heartbeat_timeout);
-        let (mut rendezvous, trust) = self.way_to_store();
-        // Any rank but 0, which would host a new store.
-        rendezvous.rank = Some(1);
-        let way_back = (self.store.is_none() && !is_host).then_some((rendezvous, trust));
+        let way_back = venue.way_back().filter(|_| !is_host);
         let (address, mut duties) = (listeners.address, self.serve(seating, listeners)?);
         if let Some(membership) = &mut duties.membership {
             membership.way_back = way_back;
@@ -241,39 +242,5 @@ impl Applicant {
             server: None,
             membership,
         })
-    }
-
-    /// Also gives the host at which the store was sought.
-    async fn open_store(&self) -> Result<(OpenStore, Option<String>), JoinError> {
-        if let Some(store) = self.store.clone() {
-            return Ok((
-                OpenStore {
-                    store,
-                    server: None,
-                    local_ip: Ipv4Addr::LOCALHOST.into(),
-                },
-                None,
-            ));
-        }
-        let (rendezvous, trust) = self.way_to_store();
-        let host = rendezvous.host().map(str::to_owned);
-        Ok((rendezvous.open(trust).await?, host))
-    }
-
-    fn way_to_store(&self) -> (Rendezvous, Trust) {
-        let settings = &self.settings;
-        let rendezvous = Rendezvous {
-            url: settings.store_url.clone(),
-            master_addr: Some(settings.master_addr.clone()),
-            master_port: settings.master_port,
-            rank: settings.rank,
-            launcher_hosts: settings.launcher_hosts_store,
-            timeout: settings.join_timeout,
-        };
-        let trust = Trust {
-            secret: self.secret.clone(),
-            encryption: settings.encryption,
-        };
-        (rendezvous, trust)
     }
 }

@@ -6,7 +6,9 @@ mod elastic;
 mod fixed;
 mod join;
 mod life;
+mod roll_call;
 mod runtime;
+mod venue;
 
 use std::fmt;
 use std::net::SocketAddr;

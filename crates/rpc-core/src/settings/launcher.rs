@@ -26,6 +26,12 @@ pub(super) fn complete(
             host == Ok(Some(settings.master_addr.clone())) && port == Ok(settings.master_port);
     }
 
+    // Slurm's and Open MPI's ranks are left out too: each launch counts from 0, so they would clash.
+    if settings.elastic {
+        settings.world_size = None;
+        return Ok(());
+    }
+
     let number = |name| {
         read(variable(name), whole::<u32>).map_err(|problem| JoinError::Setting { name, problem })
     };
@@ -89,6 +95,14 @@ mod tests {
         assert_eq!(place(&[("WORLD_SIZE", "8")]), (Some(5), Some(8)));
         assert_eq!(place(&[("WORLD_SIZE", "2")]), (None, Some(2)));
         assert_eq!(place(&[("RANK", "1")]), (Some(1), None));
+    }
+
+    #[test]
+    fn an_elastic_worker_takes_no_size_and_only_a_rank_that_it_was_given() {
+        let elastic = ("TENSOR_RPC_ELASTIC", "Yes");
+        assert_eq!(place(&[elastic]), (None, None));
+        let given = [elastic, ("RANK", "7"), ("WORLD_SIZE", "2")];
+        assert_eq!(place(&given), (Some(7), None));
     }
 
     #[test]

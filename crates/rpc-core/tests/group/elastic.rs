@@ -6,7 +6,9 @@ use std::time::Duration;
 
 use anyhow::Result;
 use futures::future::join_all;
-use rpc_core::store::{Claim, ElasticRoster, MemoryStore, RosterError, Secret, StoreServer, nonce};
+use rpc_core::store::{
+    Claim, ElasticRoster, MemoryStore, RosterError, Secret, Status, StoreServer, nonce,
+};
 use rpc_core::{
     Agent, AgentBuilder, CallContext, CallErrorKind, Device, GroupError, JoinError, RRef,
     Transport, WorkerEvent, WorkerEvents, function,
@@ -185,6 +187,95 @@ fn a_worker_takes_over_from_one_whose_death_nobody_saw() {
     });
 }
 
+#[test]
+fn the_members_of_a_job_that_died_whole_never_count_as_joined() {
+    scenario(async {
+        let venue = Venue::new(Transport::Tcp).await;
+        let old = join_all(["a", "b", "c", "d"].map(|name| venue.start(Worker::named(name)))).await;
+        old.iter().for_each(Process::freeze);
+        old.iter().for_each(Process::kill);
+        let join = async |name| {
+            let agent = venue.builder(name).join().await.unwrap();
+            let is_new = |name: &String| ["x", "y"].contains(&&**name);
+            assert!(names(&agent).iter().all(is_new), "{:?}", names(&agent));
+            agent
+        };
+        let (x, _y) = tokio::join!(join("x"), join("y"));
+        // It waits for the new "a", where the old one would have failed it.
+        let (ready, _a) = tokio::join!(x.ready("a"), venue.start(Worker::named("a")));
+        ready.unwrap();
+        assert_answers(&x, "a").await;
+    });
+}
+
+#[test]
+fn a_member_that_was_frozen_during_a_join_is_listed_once_it_answers() {
+    scenario(async {
+        let venue = Venue::new(Transport::Tcp).await;
+        let oldest = venue.start(Worker::named("oldest")).await;
+        let _middle = venue.start(Worker::named("middle")).await;
+        oldest.freeze();
+        let driver = venue.builder("driver").join().await.unwrap();
+        driver.ready("middle").await.unwrap();
+        assert_eq!(names(&driver), ["middle", "driver"]);
+        oldest.thaw();
+        until("its answer", || names(&driver).len() == 3).await;
+    });
+}
+
+#[test]
+fn groups_of_different_names_share_a_store_and_never_meet() {
+    scenario(async {
+        let venue = Venue::new(Transport::Tcp).await;
+        let join = async |group: &str, name, size: Option<u32>| {
+            let builder = venue.builder(name).group(group);
+            let builder = size.into_iter().fold(builder, AgentBuilder::world_size);
+            builder.join().await.unwrap()
+        };
+        let (one, two) = tokio::join!(join("one", "a", None), join("two", "a", None));
+        let _b = join(" One\n", "b", None).await;
+        one.ready("b").await.unwrap();
+        assert_eq!(names(&two), ["a"]);
+
+        let seats = [("three", "a"), ("four", "a"), ("three", "b"), ("four", "c")];
+        let fixed = join_all(seats.map(|(group, name)| join(group, name, Some(2)))).await;
+        assert_eq!(
+            [names(&fixed[0]), names(&fixed[1])],
+            [["a", "b"], ["a", "c"]]
+        );
+    });
+}
+
+#[test]
+fn a_worker_that_is_declared_dead_while_it_joins_gets_an_error() {
+    scenario(async {
+        let (store, secret) = (Arc::new(MemoryStore::new()), Secret::load().unwrap());
+        let mut member = ElasticRoster::open(store.clone(), &secret).await.unwrap();
+        member.arrive(junk_claim()).await.unwrap();
+        let condemn = async {
+            while !member.is_living(1) {
+                member.news().await.unwrap();
+                member.catch_up().await.unwrap();
+            }
+            let dead = Status::Dead("a test".into());
+            member.announce(1, dead).await.unwrap();
+        };
+        let (joined, ()) = tokio::join!(Agent::builder("a").store(store).join(), condemn);
+        assert!(matches!(joined, Err(JoinError::DeclaredDead)), "{joined:?}");
+    });
+}
+
+/// That of a worker "a" that nobody can dial.
+fn junk_claim() -> Claim {
+    Claim {
+        name: "a".into(),
+        id: None,
+        world_size: 0,
+        incarnation: nonce(),
+        contact: b"junk".to_vec(),
+    }
+}
+
 async fn a_frozen_worker_is_replaced_and_stops_when_it_wakes(transport: Transport) {
     let venue = Venue::new(transport).await;
     let (driver, mut events) = venue.driver().await;
@@ -235,16 +326,8 @@ fn a_crash_in_mid_join_blocks_nobody() {
         let (store, secret) = (Arc::new(MemoryStore::new()), Secret::load().unwrap());
         // One crashes as a member that never served, and one while it waits for that one's name.
         for _ in 0..2 {
-            let (name, incarnation, contact) = ("a".into(), nonce(), b"junk".to_vec());
-            let claim = Claim {
-                name,
-                id: None,
-                world_size: 0,
-                incarnation,
-                contact,
-            };
             let mut roster = ElasticRoster::open(store.clone(), &secret).await.unwrap();
-            roster.arrive(claim).await.unwrap();
+            roster.arrive(junk_claim()).await.unwrap();
         }
         let join = |name| {
             Agent::builder(name)

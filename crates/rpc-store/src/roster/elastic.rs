@@ -146,6 +146,11 @@ impl ElasticRoster {
         (self.living.iter()).map(|&seat| (seat, &self.seats[seat as usize].status))
     }
 
+    /// Whether a seat is taken, and not gone.
+    pub fn is_living(&self, seat: u32) -> bool {
+        self.living.contains(&seat)
+    }
+
     fn key(&self, number: u64) -> String {
         format!("{}/{number}", self.prefix)
     }
