@@ -245,6 +245,10 @@ impl CallContext {
         self.0.placement().unwrap_or(Device::CPU)
     }
 
+    pub(crate) fn largest_reply(&self) -> usize {
+        self.0.session.peer.max_message_size
+    }
+
     pub(crate) fn origin(&self) -> Origin<'_> {
         let (hub, parent) = (&self.0.session.hub, Some(self));
         Origin { hub, parent }

@@ -19,8 +19,7 @@ use crate::wire::{Batch, Message, Sealed};
 
 pub(super) const PULL: &str = "RemoteStream.next";
 
-/// A batch ends once it has this many bytes or items, or has taken this long to make.
-const BATCH_BYTES: usize = 256 << 10;
+/// A batch ends once it has the bytes that its pull asks for, or this many items, or has taken this long.
 const BATCH_ITEMS: usize = 1024;
 const BATCH_TIME: Duration = Duration::from_micros(100);
 /// A pull that finds no item ends within this time, so that an idle stream holds up no shutdown.
@@ -32,6 +31,8 @@ pub(super) struct Pulled {
     pub(super) items: Sealed,
     /// Zero if there are none.
     pub(super) bytes: usize,
+    /// Whether that is all that the pull asked for.
+    pub(super) is_full: bool,
     /// How the stream ended after them, if it did.
     pub(super) end: Option<Result<(), Failure>>,
 }
@@ -97,8 +98,8 @@ inventory::submit!(Function::asynchronous(
     |cx, invocation| {
         let cx = cx.clone();
         Box::pin(async move {
-            let ((), mut scope) = invocation.open()?;
-            let pulled = scope.exclusive::<Source>()?.pull(&cx).await;
+            let ((wanted,), mut scope) = invocation.open()?;
+            let pulled = scope.exclusive::<Source>()?.pull(&cx, wanted).await;
             Message::encode(&pulled).map(Returned::Encoded)
         })
     }
@@ -106,14 +107,16 @@ inventory::submit!(Function::asynchronous(
 
 impl Source {
     /// It waits only while it has no item, so no item is lost if it is cancelled.
-    async fn pull(&mut self, call: &CallContext) -> Pulled {
-        let mut batch = Batch::new();
-        let end = std::future::poll_fn(|cx| self.poll_batch(&mut batch, call, cx)).await;
+    async fn pull(&mut self, call: &CallContext, wanted: usize) -> Pulled {
+        // The last item goes beyond this, so it must leave room under the limit on messages.
+        let (mut batch, enough) = (Batch::new(), wanted.min(call.largest_reply() / 4));
+        let end = std::future::poll_fn(|cx| self.poll_batch(&mut batch, enough, call, cx)).await;
         if end.is_some() {
             (self.items, self.timer) = (None, None);
         }
         Pulled {
             bytes: if batch.len() == 0 { 0 } else { batch.bytes() },
+            is_full: batch.bytes() >= wanted,
             items: batch.seal(),
             end,
         }
@@ -122,6 +125,7 @@ impl Source {
     fn poll_batch(
         &mut self,
         batch: &mut Batch,
+        enough: usize,
         call: &CallContext,
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<(), Failure>>> {
@@ -137,7 +141,7 @@ impl Source {
             // Items tend to cost alike, so the clock is read less often once many have been quick.
             let is_late = (batch.len() < 16 || batch.len().is_multiple_of(16))
                 && start.elapsed() > BATCH_TIME;
-            if is_late || batch.len() >= BATCH_ITEMS || batch.bytes() >= BATCH_BYTES {
+            if is_late || batch.len() >= BATCH_ITEMS || batch.bytes() >= enough {
                 break;
             }
         }

@@ -14,18 +14,17 @@ use super::RRef;
 use super::source::{PULL, Pulled, Source};
 use crate::call::{Call, Reply, block_on};
 use crate::error::{CallError, CallErrorKind, Failure};
-use crate::id::{Transport, WorkerKey};
 
-/// As many batches are asked for as make up this many bytes, within these bounds. Shared memory has no
-/// delay to hide, and is fastest while the batches fit the cache.
-const AHEAD_BYTES: [usize; 2] = [4 << 20, 16 << 20];
+/// The pulls that are under way share these bytes. While items are ready, pulls grow few and large, since
+/// links move a large message on several threads. Otherwise they are many, which hides the link's delay.
+const AHEAD_BYTES: usize = 16 << 20;
 const AHEAD: std::ops::RangeInclusive<usize> = 2..=16;
 
 /// The items of a function that returns `impl Stream<Item = T>`, as its caller gets them.
 ///
-/// The stream runs on the callee, from when its first item is asked for, and at most 16 batches ahead
-/// of its reader. A batch has what is ready at once, up to 1,024 items or 256 KiB. Dropping this drops
-/// that stream. Items have no deadline, and an error is the last one. Until it has been polled, it can be
+/// The stream runs on the callee, from when its first item is asked for, and about 16 MiB ahead of its
+/// reader, in 2 to 16 batches. A batch has what is ready at once, up to 1,024 items or 8 MiB. Dropping this
+/// drops that stream. Items have no deadline, and an error is the last one. Until it has been polled, it can be
 /// passed on in a call.
 #[must_use = "a stream does nothing until it is polled"]
 pub struct RemoteStream<T> {
@@ -34,8 +33,6 @@ pub struct RemoteStream<T> {
     pulls: VecDeque<Reply<Pulled>>,
     /// How many pulls to keep going. Zero until it is first polled.
     ahead: usize,
-    /// Whether its link is a socket, once that is known.
-    is_far: Option<bool>,
     items: std::vec::IntoIter<T>,
     error: Option<CallError>,
 }
@@ -44,13 +41,12 @@ impl<T> Unpin for RemoteStream<T> {}
 
 impl<T> RemoteStream<T> {
     pub(super) fn new(source: RRef<Source>) -> Self {
-        let (pulls, ahead, is_far, items, error) = Default::default();
+        let (pulls, ahead, items, error) = Default::default();
         let source = Some(source);
         Self {
             source,
             pulls,
             ahead,
-            is_far,
             items,
             error,
         }
@@ -81,7 +77,8 @@ impl<T: DeserializeOwned> RemoteStream<T> {
             .as_ref()
             .filter(|_| self.pulls.len() < self.ahead)
         {
-            let mut pull = Call::new(PULL.into(), ()).no_timeout();
+            let wanted = AHEAD_BYTES / self.ahead.max(*AHEAD.start());
+            let mut pull = Call::new(PULL.into(), (wanted,)).no_timeout();
             pull.options.outlasts = true;
             self.pulls.push_back(source.call(pull));
         }
@@ -90,25 +87,24 @@ impl<T: DeserializeOwned> RemoteStream<T> {
 
     fn absorb(&mut self, pulled: Result<Pulled, CallError>) {
         let source = self.source.as_ref().expect("it has not ended");
-        let is_far = *self.is_far.get_or_insert_with(|| {
-            let link = source
-                .hold
-                .hub
-                .link_status(WorkerKey::Seat(source.hold.owner));
-            link.is_some_and(|link| {
-                !matches!(link.transport, Transport::Local | Transport::SharedMemory)
-            })
-        });
         let named = |failure: Failure| failure.of_call(source.owner().name(), PULL);
-        let end = pulled.and_then(|Pulled { items, bytes, end }| {
-            let items: Vec<T> = items
-                .open()
-                .map_err(|cause| named(CallErrorKind::BadReply(cause).ran(true)))?;
-            self.items = items.into_iter();
-            let ahead = AHEAD_BYTES[usize::from(is_far)].checked_div(bytes);
-            self.ahead = ahead.map_or(1, |ahead| ahead.clamp(*AHEAD.start(), *AHEAD.end()));
-            end.transpose().map_err(named)
-        });
+        let end = pulled.and_then(
+            |Pulled {
+                 items,
+                 bytes,
+                 is_full,
+                 end,
+             }| {
+                let items: Vec<T> = items
+                    .open()
+                    .map_err(|cause| named(CallErrorKind::BadReply(cause).ran(true)))?;
+                self.items = items.into_iter();
+                let most = if is_full { self.ahead / 2 } else { usize::MAX };
+                let ahead = AHEAD_BYTES.checked_div(bytes).map(|fit| fit.min(most));
+                self.ahead = ahead.map_or(1, |ahead| ahead.clamp(*AHEAD.start(), *AHEAD.end()));
+                end.transpose().map_err(named)
+            },
+        );
         if let Some(end) = end.transpose() {
             self.pulls.clear();
             (self.source, self.error) = (None, end.err());

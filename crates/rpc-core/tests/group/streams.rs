@@ -1,5 +1,6 @@
 //! Functions that return streams: their items, backpressure, errors and ends.
 
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
@@ -7,7 +8,8 @@ use futures::stream::{self, BoxStream};
 use futures::{Stream, StreamExt, TryStreamExt};
 use rpc_core::{CallContext, CallErrorKind, RemoteStream, Tensor, Transport, function, object};
 use rpc_testkit::{
-    Group, MIB, between_processes, event, fails, on_every_link, pair, pattern, settled, within,
+    Group, MIB, Worker, between_processes, event, fails, on_every_link, pair, pattern, settled,
+    within,
 };
 
 use crate::functions::Gate;
@@ -18,6 +20,7 @@ const GATE: Gate = Gate("gate");
 on_every_link!(
     items_arrive_whole_and_in_order,
     a_stream_runs_only_a_little_ahead_of_its_reader,
+    items_that_are_ready_keep_to_the_limits_on_memory_and_messages,
     an_item_is_not_held_back_for_the_next,
     dropping_a_stream_drops_its_source_even_while_that_waits,
     an_error_or_a_panic_comes_after_the_items_before_it,
@@ -106,6 +109,39 @@ async fn a_stream_runs_only_a_little_ahead_of_its_reader(transport: Transport) {
         items.next().await.unwrap().unwrap();
     }
     assert!((11..=26).contains(&settled(|| event::count("made")).await));
+}
+
+static COPIES: AtomicUsize = AtomicUsize::new(0);
+
+/// Its items cost nothing to make, so batches fill.
+#[function]
+fn copies() -> impl Stream<Item = Tensor> {
+    stream::repeat(pattern::tensor(MIB, 0)).inspect(|_| _ = COPIES.fetch_add(1, Relaxed))
+}
+
+#[function]
+fn copies_made() -> usize {
+    COPIES.load(Relaxed)
+}
+
+async fn items_that_are_ready_keep_to_the_limits_on_memory_and_messages(transport: Transport) {
+    for limit in ["1500KiB", "1GiB"] {
+        let server = Worker::named("server").set("TENSOR_RPC_MAX_MESSAGE_SIZE", limit);
+        let group = Group::on(transport).worker(server).linked().await;
+        let made = || group.call_blocking("server", copies_made()).unwrap();
+        let (before, mut items) = (made(), group.call("server", copies()).await.unwrap());
+        for _ in 0..40 {
+            assert!(pattern::matches(
+                &items.next().await.unwrap().unwrap(),
+                MIB,
+                0
+            ));
+        }
+        let ahead = settled(made).await - before - 40;
+        assert!((1..=40).contains(&ahead), "{ahead} MiB ahead");
+        drop(items);
+        group.finish().await;
+    }
 }
 
 async fn an_item_is_not_held_back_for_the_next(transport: Transport) {
