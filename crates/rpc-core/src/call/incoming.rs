@@ -30,6 +30,8 @@ pub(super) struct Intake<'a> {
     inbox: Option<MutexGuard<'a, Inbox>>,
     jobs: SmallVec<Job, 16>,
     answers: Answers,
+    /// Whether a frame may have given some task or thread work. The answer to `remote` gives none.
+    pub(super) stirs: bool,
 }
 
 impl<'a> Intake<'a> {
@@ -41,6 +43,7 @@ impl<'a> Intake<'a> {
             inbox: None,
             jobs: SmallVec::new(),
             answers: Answers::new(),
+            stirs: false,
         }
     }
 
@@ -63,12 +66,14 @@ impl<'a> Intake<'a> {
                     Ok(())
                 }
                 attachments => {
+                    self.stirs = true;
                     // They came first, and this may be a goodbye.
                     self.finish();
                     hub.dispatch(session, &frame, attachments)
                 }
             };
         }
+        self.stirs = true;
         let Some(mut responder) = self.admit(&mut frame)? else {
             return Ok(());
         };
@@ -97,7 +102,9 @@ impl<'a> Intake<'a> {
                     function,
                     unpack(frame.body, storages, Ok(Vec::new())),
                 )?;
-                self.jobs.extend(job);
+                if let Some(job) = job {
+                    self.jobs.push(job);
+                }
             }
             (Some(function), Attachments::Here(storages), Some(Some(cell))) if is_whole => {
                 let job = self.job(
@@ -163,7 +170,7 @@ impl<'a> Intake<'a> {
             self.session.hub.submit(self.jobs.drain(..));
         }
         if !self.answers.is_empty() {
-            (self.session.hub).answer(&self.session.peer, &mut self.answers);
+            self.stirs |= (self.session.hub).answer(&self.session.peer, &mut self.answers);
         }
     }
 

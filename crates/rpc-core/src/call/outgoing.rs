@@ -308,8 +308,9 @@ impl Hub {
     }
 
     /// Ends calls with the peer's answers, and leaves `answers` empty. The lock is taken once for all.
+    /// True if a caller waits for any of them.
     #[inline]
-    pub(super) fn answer(&self, peer: &Peer, answers: &mut Answers) {
+    pub(super) fn answer(&self, peer: &Peer, answers: &mut Answers) -> bool {
         let (mut state, mut to_drain) = (peer.state.lock(), SmallVec::<_, 2>::new());
         for Answer { id, outcome, slot } in answers.iter_mut() {
             let Some((waiter, account, deadline)) = state.outbox.answer(*id) else {
@@ -329,14 +330,17 @@ impl Hub {
             }
         }
         drop(state);
+        let mut is_awaited = false;
         for Answer { outcome, slot, .. } in answers.drain(..) {
             if let Some(slot) = slot {
+                is_awaited |= matches!(slot, Slot::Reply(_));
                 slot.fill(outcome);
             }
         }
         to_drain
             .into_iter()
             .for_each(|account| self.drain(peer, account));
+        is_awaited
     }
 
     /// Ends a call for `reason` without waiting for its answer, and cancels its handler.

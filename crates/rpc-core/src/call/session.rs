@@ -61,7 +61,7 @@ pub(super) struct Session {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Seen {
     Nothing,
-    /// A part of a frame, or the link's own traffic.
+    /// A part of a frame, the link's own traffic, or answers that nobody waits for.
     Bytes,
     Frames,
 }
@@ -244,9 +244,8 @@ impl Hub {
         now: Moment,
         how: impl FnOnce(&Handoff, &mut Sink<'_>) -> Result<bool, LinkError>,
     ) -> Seen {
-        let (mut seen, mut intake) = (Seen::Bytes, Intake::new(session, now));
+        let mut intake = Intake::new(session, now);
         let outcome = how(&session.handoff, &mut |frame, attachments| {
-            seen = Seen::Frames;
             intake.take(frame, attachments)
         });
         intake.finish();
@@ -255,7 +254,11 @@ impl Hub {
             Ok(true) => {
                 session.peer.heard.store(true, Relaxed);
                 session.last_frame.store(now.0, Relaxed);
-                seen
+                if intake.stirs {
+                    Seen::Frames
+                } else {
+                    Seen::Bytes
+                }
             }
             Err(error) => {
                 self.end_session(session, &error.to_string());
