@@ -147,6 +147,10 @@ async fn a_death_names_who_is_missing(transport: Transport) {
     event::seen_times("waiting", 2).await;
     group.process("a").kill();
     assert_eq!(waiting.await.unwrap(), ["a"]);
+    // A round ends at the first death that its leader learns of, so it must know of both beforehand.
+    for dead in ["a", "c"] {
+        group.call(dead, share(1)).await.unwrap_err();
+    }
     assert_eq!(
         missing(group.everyone().no_timeout().barrier().await),
         ["a", "c"]
