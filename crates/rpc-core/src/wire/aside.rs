@@ -5,7 +5,9 @@
 
 use std::any::Any;
 use std::cell::RefCell;
+use std::mem::{self, ManuallyDrop};
 
+use rmp::Marker;
 use serde::de::Error as _;
 use serde::ser::Error as _;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
@@ -92,6 +94,19 @@ impl Aside for Tensor {
     fn take(&mut self) -> Option<Self> {
         self.view.take().map(|view| Self { view })
     }
+}
+
+/// A message that is one tensor, if `T` is that too. Most results are, and serde is a part of their cost.
+#[inline(always)]
+#[allow(unsafe_code)]
+pub(super) fn lone_tensor<T>(payload: &[u8], tables: &mut Tables) -> Option<T> {
+    const FIRST: [u8; 6] = [Marker::FixExt4.to_u8(), Tensor::EXTENSION as u8, 0, 0, 0, 0];
+    if typeid::of::<T>() != typeid::of::<Tensor>() || payload != FIRST {
+        return None;
+    }
+    let tensor = ManuallyDrop::new(tables.tensors.first_mut()?.take()?);
+    // SAFETY: `T` is `Tensor`, which has no lifetime that the comparison could have missed.
+    Some(unsafe { mem::transmute_copy(&tensor) })
 }
 
 impl Aside for Reference {

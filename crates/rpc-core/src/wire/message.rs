@@ -7,7 +7,7 @@ use rmp::Marker;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::aside::{INCOMING, OUTGOING, Payload};
+use super::aside::{INCOMING, OUTGOING, Payload, lone_tensor};
 use super::recycled::{Recycle, Recycled, Spares};
 use super::{Reference, depth};
 use crate::device::Storage;
@@ -96,6 +96,9 @@ impl Message {
     #[inline]
     pub(crate) fn decode<T: DeserializeOwned>(mut self) -> Result<T, String> {
         let Contents { payload, tables } = &mut *self.0;
+        if let Some(tensor) = lone_tensor(payload, tables.get_mut()) {
+            return Ok(tensor);
+        }
         depth::check(payload)?;
         let mut unknown = None;
         let mut reader = Payload::from_read_ref(&payload[..]);

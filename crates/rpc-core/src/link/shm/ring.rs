@@ -3,7 +3,8 @@
 //! Each record starts on a cache line with a word that holds its length. The consumer polls that very
 //! word, so one cache miss brings both the news and the first bytes. Zero means "not yet": before the
 //! producer publishes a record, it zeroes the word of the next one. Records are published in batches by
-//! holding back the first one's word.
+//! holding back the first one's word. Its upper half then tells the batch's size, so that the consumer can
+//! fetch all of it at once.
 #![allow(unsafe_code)]
 
 use std::ptr::NonNull;
@@ -25,7 +26,7 @@ const CONTROLS: usize = 64 << 10;
 pub(super) const HEAD: usize = CONTROLS + 2 * CAPACITY;
 
 const LINE: usize = 64;
-/// How far ahead of the producer lines are fetched.
+/// How far ahead lines are fetched.
 const AHEAD: usize = 8 << 10;
 const WORD: usize = size_of::<usize>();
 /// In place of a length: the next record is at the start of the ring.
@@ -156,10 +157,12 @@ impl Producer {
     #[inline]
     pub(super) fn publish(&mut self) -> bool {
         // Pairs with the load in `next`.
-        self.held
-            .take()
-            .map(|(position, word)| self.ring.word(position).store(word, Release))
-            .is_some()
+        let Some((position, word)) = self.held.take() else {
+            return false;
+        };
+        let batch = (self.position - position) << u32::BITS;
+        self.ring.word(position).store(word | batch, Release);
+        true
     }
 
     /// Writes `parts` as one record. If there is no room, asks the consumer to say when there is.
@@ -222,11 +225,12 @@ impl Consumer {
     /// The next record. Its room is given back by a later [`Self::report`].
     #[inline]
     pub(super) fn next(&mut self) -> Result<Option<&[u8]>, Malformed> {
-        let mut len = self.ring.word(self.position).load(Acquire);
-        if len == WRAP {
+        let mut word = self.ring.word(self.position).load(Acquire);
+        if word == WRAP {
             self.position = self.position.next_multiple_of(CAPACITY);
-            len = self.ring.word(self.position).load(Acquire);
+            word = self.ring.word(self.position).load(Acquire);
         }
+        let (len, batch) = (word as u32 as usize, word >> u32::BITS);
         if len == 0 {
             return Ok(None);
         }
@@ -235,7 +239,8 @@ impl Consumer {
             return Err(Malformed("its record does not fit the ring"));
         }
         self.position += slot(len);
-        self.ring.prefetch(start + LINE, slot(len) - LINE, false);
+        let coming = slot(len).max(batch.min(AHEAD));
+        self.ring.prefetch(start + LINE, coming - LINE, false);
         // SAFETY: the record lies within the ring. The producer leaves it alone until `report`, which
         // cannot be called during this borrow. That the peer keeps to this rests on trust in members.
         Ok(Some(unsafe {
