@@ -198,38 +198,50 @@ impl Membership {
         Ok(())
     }
 
-    /// Asks `seats` to answer through the store. True if each has answered or gone within `patience`.
-    async fn challenge(&mut self, seats: &[u32], patience: Duration) -> Result<bool, StoreError> {
+    /// Asks `seats` to answer through the store. True if each has gone, or answered after the position `since`,
+    /// before the roster has been `quiet` for so long or `most` has passed.
+    async fn challenge(
+        &mut self,
+        seats: &[u32],
+        since: u64,
+        [quiet, most]: [Duration; 2],
+    ) -> Result<bool, StoreError> {
         for &seat in seats {
-            self.roster.set_suspected(seat, true).await?;
+            self.roster.ask(seat, since).await?;
         }
         let answers = async {
             self.read_news().await?;
-            while seats.iter().any(|&seat| self.roster.is_suspected(seat)) {
-                self.roster.news().await?;
+            while (seats.iter()).any(|&seat| self.roster.owes_answer(seat, since)) {
+                match timeout(quiet, self.roster.news()).await {
+                    Ok(news) => news?,
+                    Err(_) => return Ok(false),
+                }
                 self.read_news().await?;
             }
             Ok(true)
         };
-        timeout(patience, answers).await.unwrap_or(Ok(false))
+        timeout(most, answers).await.unwrap_or(Ok(false))
     }
 
     async fn call_the_roll(&mut self) -> Result<(), StoreError> {
         self.watch_neighbours();
-        let all = self.roll_call.unheard();
-        if let Some(&oldest) = all.first()
-            && !(self.challenge(&[oldest], roll_call::PATIENCE).await?
-                && self.roster.is_living(oldest))
-        {
-            self.challenge(&all, roll_call::PATIENCE).await?;
+        let since = self.roll_call.since;
+        // The oldest, and then whoever is still in doubt.
+        for count in [1, usize::MAX] {
+            let seats: Vec<_> = self.roll_call.unheard().take(count).collect();
+            if !seats.is_empty() {
+                self.challenge(&seats, since, roll_call::PATIENCE).await?;
+                self.apply_all();
+            }
         }
-        self.roll_call.is_called = true;
-        self.apply_all();
         Ok(())
     }
 
     async fn report(&mut self, seat: u32, status: Status) -> Result<(), StoreError> {
-        if !self.hub.was_ever_linked(Seat(seat)) && self.challenge(&[seat], CONTEST).await? {
+        let since = self.roster.position();
+        if !self.hub.was_ever_linked(Seat(seat))
+            && self.challenge(&[seat], since, [CONTEST; 2]).await?
+        {
             self.out_of_reach.insert(seat);
             return Ok(());
         }

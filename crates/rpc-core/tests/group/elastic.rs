@@ -224,6 +224,22 @@ fn a_member_that_was_frozen_during_a_join_is_listed_once_it_answers() {
 }
 
 #[test]
+fn each_of_a_crowd_that_joins_at_once_knows_those_before_it() {
+    scenario(async {
+        let venue = Venue::new(Transport::Tcp).await;
+        let join = async |number: u32| {
+            let agent = venue.builder(&format!("w{number}")).join().await.unwrap();
+            // Ids are given out in the order of arrival.
+            let earlier = 0..agent.info().id().0;
+            let unknown: Vec<_> = earlier.filter(|&id| agent.worker(id).is_none()).collect();
+            assert!(unknown.is_empty(), "{} misses {unknown:?}", agent.info());
+            agent
+        };
+        join_all((0..16).map(join)).await;
+    });
+}
+
+#[test]
 fn groups_of_different_names_share_a_store_and_never_meet() {
     scenario(async {
         let venue = Venue::new(Transport::Tcp).await;

@@ -74,6 +74,8 @@ struct Seat {
     incarnation: Nonce,
     status: Status,
     is_suspected: bool,
+    /// How many records there were once it had last answered.
+    answered: u64,
 }
 
 /// One worker's view of an elastic group. All its async methods are cancel-safe.
@@ -209,6 +211,7 @@ impl ElasticRoster {
                     incarnation,
                     status: Status::Applying,
                     is_suspected: false,
+                    answered: 0,
                 });
                 self.living.insert(seat);
                 if admitted {
@@ -219,7 +222,11 @@ impl ElasticRoster {
                 self.advance(seat, status)
             }
             Some(Record::Suspected(seat, is_suspected)) if self.living.contains(&seat) => {
-                self.seats[seat as usize].is_suspected = is_suspected;
+                let seat = &mut self.seats[seat as usize];
+                seat.is_suspected = is_suspected;
+                if !is_suspected {
+                    seat.answered = self.read;
+                }
             }
             _ => {}
         }
@@ -337,6 +344,26 @@ impl ElasticRoster {
     /// Whether a living seat has been suspected of being dead, and has not answered.
     pub fn is_suspected(&self, seat: u32) -> bool {
         self.living.contains(&seat) && self.seats[seat as usize].is_suspected
+    }
+
+    /// How many records have been read.
+    pub fn position(&self) -> u64 {
+        self.read
+    }
+
+    /// Whether a seat lives, and has not answered since that [position](Self::position). One answer serves
+    /// all who wait for it, even if another worker has asked again.
+    pub fn owes_answer(&self, seat: u32, since: u64) -> bool {
+        self.living.contains(&seat) && self.seats[seat as usize].answered <= since
+    }
+
+    /// Asks a seat to show that it lives, unless it has done so since that position.
+    pub async fn ask(&mut self, seat: u32, since: u64) -> Result<(), StoreError> {
+        self.append(|roster| {
+            let is_due = roster.owes_answer(seat, since) && !roster.is_suspected(seat);
+            Ok(is_due.then_some(Record::Suspected(seat, true)))
+        })
+        .await
     }
 
     /// Asks a seat to show that it lives or, with `false` and for one's own, answers that it does.
