@@ -19,7 +19,7 @@ use crate::wire::{Batch, Message, Sealed};
 
 pub(super) const PULL: &str = "RemoteStream.next";
 
-/// A batch ends once it has the bytes that its pull asks for, or this many items, or has taken this long.
+/// A batch ends once it is full for the bytes that its pull asks for, or has this many items, or has taken this long.
 const BATCH_ITEMS: usize = 1024;
 const BATCH_TIME: Duration = Duration::from_micros(100);
 /// A pull that finds no item ends within this time, so that an idle stream holds up no shutdown.
@@ -31,7 +31,7 @@ pub(super) struct Pulled {
     pub(super) items: Sealed,
     /// Zero if there are none.
     pub(super) bytes: usize,
-    /// Whether that is all that the pull asked for.
+    /// Whether another such item would have been more than the pull asked for.
     pub(super) is_full: bool,
     /// How the stream ended after them, if it did.
     pub(super) end: Option<Result<(), Failure>>,
@@ -108,7 +108,7 @@ inventory::submit!(Function::asynchronous(
 impl Source {
     /// It waits only while it has no item, so no item is lost if it is cancelled.
     async fn pull(&mut self, call: &CallContext, wanted: usize) -> Pulled {
-        // The last item goes beyond this, so it must leave room under the limit on messages.
+        // A large item can go beyond this, so it must leave room under the limit on messages.
         let (mut batch, enough) = (Batch::new(), wanted.min(call.largest_reply() / 4));
         let end = std::future::poll_fn(|cx| self.poll_batch(&mut batch, enough, call, cx)).await;
         if end.is_some() {
@@ -116,7 +116,7 @@ impl Source {
         }
         Pulled {
             bytes: if batch.len() == 0 { 0 } else { batch.bytes() },
-            is_full: batch.bytes() >= wanted,
+            is_full: batch.is_full(wanted),
             items: batch.seal(),
             end,
         }
@@ -141,7 +141,7 @@ impl Source {
             // Items tend to cost alike, so the clock is read less often once many have been quick.
             let is_late = (batch.len() < 16 || batch.len().is_multiple_of(16))
                 && start.elapsed() > BATCH_TIME;
-            if is_late || batch.len() >= BATCH_ITEMS || batch.bytes() >= enough {
+            if is_late || batch.len() >= BATCH_ITEMS || batch.is_full(enough) {
                 break;
             }
         }

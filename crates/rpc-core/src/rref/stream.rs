@@ -15,7 +15,7 @@ use super::source::{PULL, Pulled, Source};
 use crate::call::{Call, Reply, block_on};
 use crate::error::{CallError, CallErrorKind, Failure};
 
-/// The pulls that are under way share these bytes. While items are ready, pulls grow few and large, since
+/// Unread items and the pulls under way share these bytes. While items are ready, pulls grow few and large, since
 /// links move a large message on several threads. Otherwise they are many, which hides the link's delay.
 const AHEAD_BYTES: usize = 16 << 20;
 const AHEAD: std::ops::RangeInclusive<usize> = 2..=16;
@@ -30,10 +30,15 @@ const AHEAD: std::ops::RangeInclusive<usize> = 2..=16;
 pub struct RemoteStream<T> {
     /// `None` once it has ended.
     source: Option<RRef<Source>>,
-    pulls: VecDeque<Reply<Pulled>>,
+    /// Each with the bytes that it asks for.
+    pulls: VecDeque<(Reply<Pulled>, usize)>,
+    /// The sum of those.
+    asked: usize,
     /// How many pulls to keep going. Zero until it is first polled.
     ahead: usize,
     items: std::vec::IntoIter<T>,
+    /// The average size of those items.
+    item_bytes: usize,
     error: Option<CallError>,
 }
 
@@ -41,13 +46,15 @@ impl<T> Unpin for RemoteStream<T> {}
 
 impl<T> RemoteStream<T> {
     pub(super) fn new(source: RRef<Source>) -> Self {
-        let (pulls, ahead, items, error) = Default::default();
+        let (pulls, asked, ahead, items, item_bytes, error) = Default::default();
         let source = Some(source);
         Self {
             source,
             pulls,
+            asked,
             ahead,
             items,
+            item_bytes,
             error,
         }
     }
@@ -63,10 +70,16 @@ impl<T: DeserializeOwned> RemoteStream<T> {
     /// [`Self::next`], blocking this thread.
     pub fn next_blocking(&mut self) -> Option<Result<T, CallError>> {
         while self.items.len() == 0 && self.pull_ahead() {
-            let pulled = self.pulls.pop_front()?.wait();
+            let pulled = self.pop_pull().wait();
             self.absorb(pulled);
         }
         block_on(self.next())
+    }
+
+    fn pop_pull(&mut self) -> Reply<Pulled> {
+        let (pull, wanted) = self.pulls.pop_front().expect("a pull is under way");
+        self.asked -= wanted;
+        pull
     }
 
     /// False if the stream has ended.
@@ -78,9 +91,14 @@ impl<T: DeserializeOwned> RemoteStream<T> {
             .filter(|_| self.pulls.len() < self.ahead)
         {
             let wanted = AHEAD_BYTES / self.ahead.max(*AHEAD.start());
+            let unread = self.items.len().saturating_mul(self.item_bytes);
+            if !self.pulls.is_empty() && unread.saturating_add(self.asked + wanted) > AHEAD_BYTES {
+                break;
+            }
+            self.asked += wanted;
             let mut pull = Call::new(PULL.into(), (wanted,)).no_timeout();
             pull.options.outlasts = true;
-            self.pulls.push_back(source.call(pull));
+            self.pulls.push_back((source.call(pull), wanted));
         }
         self.source.is_some()
     }
@@ -98,6 +116,7 @@ impl<T: DeserializeOwned> RemoteStream<T> {
                 let items: Vec<T> = items
                     .open()
                     .map_err(|cause| named(CallErrorKind::BadReply(cause).ran(true)))?;
+                self.item_bytes = bytes / items.len().max(1);
                 self.items = items.into_iter();
                 let most = if is_full { self.ahead / 2 } else { usize::MAX };
                 let ahead = AHEAD_BYTES.checked_div(bytes).map(|fit| fit.min(most));
@@ -117,18 +136,14 @@ impl<T: DeserializeOwned> Stream for RemoteStream<T> {
 
     fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
         while self.items.len() == 0 && self.pull_ahead() {
-            let pulled = ready!(self.pulls[0].poll_unpin(cx));
-            self.pulls.pop_front();
+            let pulled = ready!(self.pulls[0].0.poll_unpin(cx));
+            drop(self.pop_pull());
             self.absorb(pulled);
         }
+        let item = self.items.next();
         // Now, so that the next batch is made while the reader works on this one.
         self.pull_ahead();
-        Poll::Ready(
-            self.items
-                .next()
-                .map(Ok)
-                .or_else(|| self.error.take().map(Err)),
-        )
+        Poll::Ready(item.map(Ok).or_else(|| self.error.take().map(Err)))
     }
 }
 

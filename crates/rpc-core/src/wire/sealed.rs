@@ -83,6 +83,12 @@ impl Batch {
         self.message.0.payload.len() + self.tensor_bytes
     }
 
+    /// Whether one more item of its average size would take it past `limit` bytes.
+    pub(crate) fn is_full(&self, limit: usize) -> bool {
+        let len = self.len();
+        len > 0 && self.bytes().saturating_mul(len + 1) > limit.saturating_mul(len)
+    }
+
     pub(crate) fn seal(self) -> Sealed {
         self.message.into()
     }

@@ -20,7 +20,6 @@ const GATE: Gate = Gate("gate");
 on_every_link!(
     items_arrive_whole_and_in_order,
     a_stream_runs_only_a_little_ahead_of_its_reader,
-    items_that_are_ready_keep_to_the_limits_on_memory_and_messages,
     an_item_is_not_held_back_for_the_next,
     dropping_a_stream_drops_its_source_even_while_that_waits,
     an_error_or_a_panic_comes_after_the_items_before_it,
@@ -28,7 +27,10 @@ on_every_link!(
     an_idle_stream_does_not_hold_shutdown_up,
     a_stream_outlasts_the_deadlines_of_the_calls_that_open_and_read_it,
 );
-between_processes!(a_death_at_either_end_ends_the_stream);
+between_processes!(
+    items_that_are_ready_keep_to_the_limits_on_memory_and_messages,
+    a_death_at_either_end_ends_the_stream
+);
 
 #[function]
 fn count_to(to: u32) -> impl Stream<Item = u32> {
@@ -138,7 +140,7 @@ async fn items_that_are_ready_keep_to_the_limits_on_memory_and_messages(transpor
             ));
         }
         let ahead = settled(made).await - before - 40;
-        assert!((1..=40).contains(&ahead), "{ahead} MiB ahead");
+        assert!((1..=16).contains(&ahead), "{ahead} MiB ahead");
         drop(items);
         group.finish().await;
     }
