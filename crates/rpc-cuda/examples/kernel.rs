@@ -94,7 +94,7 @@ fn erase<T>(argument: &mut T) -> *mut c_void {
     ptr::from_mut(argument).cast()
 }
 
-fn main() -> Result<()> {
+pub(crate) fn main() -> Result<()> {
     let last_gpu = cuda(rpc_cuda::device_count()? - 1);
     match std::env::var(WORKER) {
         Ok(name) => work(&name, last_gpu),
