@@ -223,14 +223,15 @@ impl Membership {
         timeout(most, answers).await.unwrap_or(Ok(false))
     }
 
-    async fn call_the_roll(&mut self) -> Result<(), StoreError> {
+    pub(super) async fn call_the_roll(&mut self, time_left: Duration) -> Result<(), StoreError> {
         self.watch_neighbours();
         let since = self.roll_call.since;
+        let patience = roll_call::PATIENCE.map(|time| time.min(time_left / 2));
         // The oldest, and then whoever is still in doubt.
         for count in [1, usize::MAX] {
             let seats: Vec<_> = self.roll_call.unheard().take(count).collect();
             if !seats.is_empty() {
-                self.challenge(&seats, since, roll_call::PATIENCE).await?;
+                self.challenge(&seats, since, patience).await?;
                 self.apply_all();
             }
         }
@@ -311,7 +312,6 @@ impl Membership {
 
     /// Waits up to `patience` for any members with this worker's name or id to go, and takes their place.
     pub(super) async fn be_admitted(&mut self, patience: Duration) -> Result<(), JoinError> {
-        self.call_the_roll().await?;
         let mut limit = pin!(sleep(patience + 2 * CONTEST));
         loop {
             self.roster.announce(self.own.0, Status::Present).await?;

@@ -187,10 +187,10 @@ impl Applicant {
         let (address, mut duties) = (listeners.address, self.serve(seating, listeners)?);
         if let Some(membership) = &mut duties.membership {
             membership.way_back = way_back;
-            let admitted = tokio::time::timeout(
-                time_left + patience + 3 * CONTEST,
-                membership.be_admitted(patience),
-            );
+            let admitted = tokio::time::timeout(time_left + patience + 3 * CONTEST, async {
+                membership.call_the_roll(time_left).await?;
+                membership.be_admitted(patience).await
+            });
             admitted.await.map_err(silent)??;
         }
         Ok((duties, address))
