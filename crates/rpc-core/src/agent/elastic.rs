@@ -226,7 +226,8 @@ impl Membership {
     pub(super) async fn call_the_roll(&mut self, time_left: Duration) -> Result<(), StoreError> {
         self.watch_neighbours();
         let since = self.roll_call.since;
-        let patience = roll_call::PATIENCE.map(|time| time.min(time_left / 2));
+        let [quiet, most] = roll_call::PATIENCE;
+        let patience = [quiet, (time_left / 2).clamp(quiet, most)];
         // The oldest, and then whoever is still in doubt.
         for count in [1, usize::MAX] {
             let seats: Vec<_> = self.roll_call.unheard().take(count).collect();

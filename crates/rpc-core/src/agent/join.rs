@@ -181,8 +181,9 @@ impl Applicant {
                     .map_err(silent)??
             }
         };
+        let time_left = self.time_left();
         // A rival that is frozen or cut off counts as dead by then.
-        let patience = self.time_left().min(self.settings.heartbeat_timeout);
+        let patience = time_left.min(self.settings.heartbeat_timeout);
         let way_back = venue.way_back().filter(|_| !is_host);
         let (address, mut duties) = (listeners.address, self.serve(seating, listeners)?);
         if let Some(membership) = &mut duties.membership {
