@@ -13,7 +13,7 @@ use rustls::{
         Resumption,
         danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
     },
-    crypto::{self, CryptoProvider, aws_lc_rs::cipher_suite},
+    crypto::{self, CryptoProvider},
     pki_types::{CertificateDer, ServerName, UnixTime},
     quic::{ClientConnection, Connection, KeyChange, ServerConnection, Space, Version},
     server::AlwaysResolvesServerRawPublicKeys,
@@ -29,7 +29,7 @@ const MAX_MESSAGE: usize = 4096;
 
 static PROVIDER: LazyLock<Arc<CryptoProvider>> = LazyLock::new(|| {
     Arc::new(CryptoProvider {
-        cipher_suites: vec![cipher_suite::TLS13_AES_128_GCM_SHA256],
+        cipher_suites: vec![super::suite::fastest()],
         ..crypto::aws_lc_rs::default_provider()
     })
 });

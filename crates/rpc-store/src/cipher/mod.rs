@@ -7,6 +7,7 @@
 mod handshake;
 mod records;
 mod stream;
+mod suite;
 
 pub(crate) use self::handshake::agree_on_keys;
 pub use self::{
