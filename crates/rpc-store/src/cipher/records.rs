@@ -6,7 +6,7 @@
 use std::{
     fmt,
     io::{self, IoSlice},
-    ops::Range,
+    ops::{Range, RangeInclusive},
 };
 
 use rustls::quic::{PacketKey, PacketKeySet, Secrets};
@@ -15,9 +15,9 @@ const HEAD: usize = 4;
 const TAG: usize = 16;
 /// The most plaintext in one record. It stays in the first-level cache between its copy and its cipher.
 const RECORD: usize = 32 << 10;
-/// How many records one system call carries. More would keep the other end waiting for the first.
-const BURST: usize = 8;
-const MAX_BUFFER: usize = BURST * (HEAD + RECORD + TAG);
+/// How many records one system call carries. It starts low and doubles, so that the other end has work early.
+const BURST: RangeInclusive<usize> = 2..=8;
+const MAX_BUFFER: usize = *BURST.end() * (HEAD + RECORD + TAG);
 /// Both ends move to the next key after this many records, far below the cipher's limit of 2²³.
 const RECORDS_PER_KEY: u64 = 1 << 16;
 
@@ -59,6 +59,8 @@ pub struct Sealer {
     schedule: Schedule,
     buffer: Vec<u8>,
     sent: usize,
+    /// How many records the next system call carries.
+    burst: usize,
 }
 
 impl Sealer {
@@ -67,6 +69,7 @@ impl Sealer {
             schedule: Schedule::new(secrets, |keys| keys.local),
             buffer: Vec::new(),
             sent: 0,
+            burst: *BURST.start(),
         }
     }
 
@@ -77,9 +80,10 @@ impl Sealer {
         }
         let all: usize = parts.iter().map(|part| part.len()).sum();
         // A short rest, such as the end of a frame, is not worth a system call of its own.
-        let total = match all < (BURST + 1) * RECORD {
-            true => all,
-            false => BURST * RECORD,
+        let total;
+        (total, self.burst) = match all < (self.burst + 1) * RECORD {
+            true => (all, *BURST.start()),
+            false => (self.burst * RECORD, (2 * self.burst).min(*BURST.end())),
         };
         let (mut parts, mut part) = (parts.iter(), &[][..]);
         for offset in (0..total).step_by(RECORD) {
