@@ -2,6 +2,7 @@
 
 use std::{
     io::{BufRead, BufReader, Read},
+    os::unix::process::CommandExt,
     process::{Child, ChildStdout, Command, Stdio},
 };
 
@@ -11,9 +12,18 @@ use nix::{
 };
 use rpc_testkit::until_blocking;
 
+#[allow(unsafe_code)]
 pub(crate) fn tensor_rpc(args: &[&str]) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_tensor-rpc"));
     command.args(args).env("TENSOR_RPC_SECRET", "the tests'");
+    // The tests may themselves run under nohup, which the command would respect.
+    let heed_hangups = || {
+        // SAFETY: the default action runs no code of ours.
+        unsafe { libc::signal(libc::SIGHUP, libc::SIG_DFL) };
+        Ok(())
+    };
+    // SAFETY: `signal` is safe to call between fork and exec.
+    unsafe { command.pre_exec(heed_hangups) };
     command
 }
 
