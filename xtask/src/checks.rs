@@ -5,19 +5,20 @@ use std::env;
 use anyhow::{Result, ensure};
 use xshell::{Cmd, Shell, cmd};
 
-use crate::{target_subfolder, throwaway_secret};
+use crate::throwaway_secret;
 
 pub(crate) fn lint(sh: &Shell) -> Result<()> {
     cmd!(sh, "cargo fmt --all --check").run()?;
     cmd!(sh, "cargo clippy --workspace --all-targets -- -D warnings").run()?;
     let doc = cmd!(sh, "cargo doc --workspace --no-deps");
-    Ok(with_flags(doc, "RUSTDOCFLAGS", "-D warnings").run()?)
+    let users = env::var("RUSTDOCFLAGS").unwrap_or_default();
+    Ok(doc.env("RUSTDOCFLAGS", users + " -D warnings").run()?)
 }
 
 pub(crate) fn test(sh: &Shell) -> Result<()> {
     cmd!(sh, "cargo test --workspace").run()?;
     let models = cmd!(sh, "cargo test --package rpc-core --lib loom");
-    let report = show_and_read(with_test_cfgs(models))?;
+    let report = show_and_read(in_test_variant(models))?;
     ensure!(
         tests_passed(&report) > 0,
         "no loom model ran: rpc-core has no test with \"loom\" in its path"
@@ -30,7 +31,7 @@ pub(crate) fn portable(sh: &Shell) -> Result<()> {
         .envs([throwaway_secret()])
         // With the links limited to TCP, the example would pass with or without the fallback.
         .env_remove("TENSOR_RPC_TRANSPORTS");
-    let report = show_and_read(with_test_cfgs(tour))?;
+    let report = show_and_read(in_test_variant(tour))?;
     ensure!(
         report.contains("link: tcp"),
         "built without memfd, the example did not print \"link: tcp\""
@@ -38,20 +39,9 @@ pub(crate) fn portable(sh: &Shell) -> Result<()> {
     Ok(())
 }
 
-/// Each set of flags builds every dependency anew, so these two share one. Neither bears on the other's check.
-fn with_test_cfgs(cargo: Cmd<'_>) -> Cmd<'_> {
-    let cargo = cargo.env("CARGO_TARGET_DIR", target_subfolder("cfgs"));
-    with_flags(
-        cargo,
-        "RUSTFLAGS",
-        "--cfg tensor_rpc_loom --cfg tensor_rpc_no_memfd",
-    )
-}
-
-/// Adds to the flags that the user has set.
-fn with_flags<'a>(cargo: Cmd<'a>, variable: &str, flags: &str) -> Cmd<'a> {
-    let users = env::var(variable).unwrap_or_default();
-    cargo.env(variable, format!("{users} {flags}"))
+/// One build serves the loom models and the portable example. Neither bears on the other's check.
+fn in_test_variant(cargo: Cmd<'_>) -> Cmd<'_> {
+    cargo.env("TENSOR_RPC_BUILD_TEST_VARIANT", "1")
 }
 
 /// Runs a command that must succeed, and returns its standard output after printing it.

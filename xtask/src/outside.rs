@@ -35,8 +35,8 @@ pub(crate) fn check(sh: &Shell) -> Result<()> {
     let front_page = new_crate(&source, front_page_manifest(&ours))?;
     let plug_in = new_crate(PLUG_IN, plug_in_manifest(&ours))?;
 
-    // The crates are new each time, but their compiled dependencies are kept.
-    let target = target_subfolder("outside");
+    // The crates are new each time, but they share compiled dependencies with the checkout.
+    let target = target_subfolder("");
     let _folder = sh.push_dir(front_page.path());
     cmd!(sh, "cargo build --target-dir {target}").run()?;
     front_page::run(&target.join(format!("debug/front-page{EXE_SUFFIX}")))?;
