@@ -41,7 +41,9 @@ pub(crate) fn portable(sh: &Shell) -> Result<()> {
 
 /// One build serves the loom models and the portable example. Neither bears on the other's check.
 fn in_test_variant(cargo: Cmd<'_>) -> Cmd<'_> {
-    cargo.env("TENSOR_RPC_BUILD_TEST_VARIANT", "1")
+    // A profile that differs keeps this build of rpc-core from evicting the ordinary one.
+    let apart = ["--config", "profile.dev.package.rpc-core.debug=1"];
+    cargo.args(apart).env("TENSOR_RPC_BUILD_TEST_VARIANT", "1")
 }
 
 /// Runs a command that must succeed, and returns its standard output after printing it.
