@@ -50,6 +50,7 @@ enum Task {
 }
 
 fn main() -> Result<()> {
+    forget_own_package();
     let task = Task::parse();
     let sh = Shell::new()?;
     sh.change_dir(checkout());
@@ -66,6 +67,19 @@ fn main() -> Result<()> {
         Task::GpuBundle => gpu_bundle::make(&sh),
         Task::Portable => checks::portable(&sh),
         Task::Outside => outside::check(&sh),
+    }
+}
+
+/// `cargo run` describes this package in variables. ring's build script watches them, so passing them on
+/// would rebuild it, and all above it, at each change between cargo and this program.
+#[allow(unsafe_code)]
+fn forget_own_package() {
+    for (name, _) in std::env::vars_os() {
+        let text = name.to_string_lossy();
+        if text.starts_with("CARGO_PKG_") || text.starts_with("CARGO_MANIFEST_") {
+            // SAFETY: the program has only this thread yet.
+            unsafe { std::env::remove_var(&name) };
+        }
     }
 }
 
