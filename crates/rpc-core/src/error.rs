@@ -39,6 +39,12 @@ pub enum JoinError {
     /// The workers disagree, or some never came.
     #[error(transparent)]
     Roster(#[from] RosterError),
+    /// Two workers gave different values in their [introductions](crate::binding::Introduction).
+    #[error("another worker has given {key:?} another value")]
+    Disagreement {
+        /// The key in the store.
+        key: String,
+    },
     /// Two functions of this program travel under one name.
     #[error(
         "two functions are named {name:?}, in {} and {}: give one #[function(name = \"...\")]",

@@ -49,6 +49,8 @@ mod rref;
 
 mod agent;
 
+pub mod binding;
+
 pub use agent::{Agent, AgentBuilder};
 pub use call::{Call, CallContext, DevicePath, LinkStatus, Reply, WorkerEvent, WorkerEvents};
 pub use device::{Device, DeviceMap, Storage};

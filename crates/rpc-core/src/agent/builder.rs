@@ -23,6 +23,17 @@ pub struct AgentBuilder {
     pub(super) secret: Option<Secret>,
     pub(super) states: States,
     pub(super) carriers: Vec<Arc<dyn Carrier>>,
+    pub(crate) introduction: Introduction,
+}
+
+/// What a binding tells the group as its worker joins.
+#[derive(Clone, Debug, Default)]
+pub struct Introduction {
+    /// The worker's language, for [`workers_in`](crate::binding::workers_in).
+    pub language: String,
+    /// A key in the store, and its value. Joining fails with [`JoinError::Disagreement`] if another
+    /// worker has given another value.
+    pub agreement: Option<(String, String)>,
 }
 
 macro_rules! methods {
@@ -50,6 +61,7 @@ impl AgentBuilder {
             secret,
             states,
             carriers: Vec::new(),
+            introduction: Introduction::default(),
         }
     }
 

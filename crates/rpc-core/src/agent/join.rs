@@ -14,7 +14,7 @@ use super::elastic::{Arrived, CONTEST, Membership};
 use super::life::{Duties, Life};
 use super::runtime::OwnRuntime;
 use super::venue::Venue;
-use super::{Agent, AgentBuilder, Inner};
+use super::{Agent, AgentBuilder, Inner, Introduction};
 use crate::call::{self, Hub, Parts, States};
 use crate::clock::Moment;
 use crate::device::{self, Assignment, Device, Wishes};
@@ -33,6 +33,7 @@ pub(super) struct Applicant {
     store: Option<Arc<dyn Store>>,
     states: States,
     carriers: Vec<Arc<dyn Carrier>>,
+    introduction: Introduction,
     user_runtime: Handle,
 }
 
@@ -56,6 +57,7 @@ pub(super) async fn join(
         secret,
         mut states,
         carriers,
+        introduction,
     } = builder;
     rref::add_states(&mut states);
     call::check_functions()?;
@@ -77,6 +79,7 @@ pub(super) async fn join(
         store,
         states,
         carriers,
+        introduction,
         user_runtime,
     };
     let own = runtimes[0].handle();
@@ -153,7 +156,14 @@ impl Applicant {
         route: Route,
         is_host: bool,
     ) -> Result<(Duties, Option<SocketAddr>), JoinError> {
-        let listeners = Listeners::bind(&self.settings, route, &self.carriers).await?;
+        if let Some((key, ours)) = &self.introduction.agreement {
+            let theirs = store.compare_set(key, b"", ours.as_bytes()).await?;
+            if theirs != ours.as_bytes() {
+                return Err(JoinError::Disagreement { key: key.clone() });
+            }
+        }
+        let mut listeners = Listeners::bind(&self.settings, route, &self.carriers).await?;
+        listeners.contact.language = self.introduction.language.clone();
         let claim = Claim {
             name: self.name.clone(),
             id: self.settings.rank,

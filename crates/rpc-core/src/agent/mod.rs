@@ -14,7 +14,7 @@ use std::fmt;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-pub use builder::AgentBuilder;
+pub use builder::{AgentBuilder, Introduction};
 use serde::de::DeserializeOwned;
 
 use self::life::Life;
@@ -52,6 +52,11 @@ impl Agent {
     fn origin(&self) -> Origin<'_> {
         let (hub, parent) = (&self.0.hub, None);
         Origin { hub, parent }
+    }
+
+    #[inline]
+    pub(crate) fn hub(&self) -> &Arc<Hub> {
+        &self.0.hub
     }
 
     /// This worker.

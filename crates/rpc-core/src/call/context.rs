@@ -82,6 +82,8 @@ pub(super) struct Request {
     detached: AtomicBool,
     /// Whether the caller has given up the result of a detached call.
     unwanted: AtomicBool,
+    /// Whether its handler is a binding's, which no caller can cancel.
+    steadfast: AtomicBool,
     cancelled: AtomicBool,
     answered: AtomicBool,
     pub(super) on_cancel: AtomicWaker,
@@ -121,6 +123,18 @@ impl Request {
         self.deadline.store(Moment::NEVER.0, Relaxed);
         self.detached.store(true, Relaxed);
         self.unwanted.store(true, Relaxed);
+    }
+
+    #[inline]
+    pub(super) fn make_steadfast(&self) {
+        self.deadline.store(Moment::NEVER.0, Relaxed);
+        self.detached.store(true, Relaxed);
+        self.steadfast.store(true, Relaxed);
+    }
+
+    #[inline]
+    pub(super) fn is_steadfast(&self) -> bool {
+        self.steadfast.load(Relaxed)
     }
 
     /// Whether nobody will read the result.

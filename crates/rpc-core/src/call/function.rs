@@ -1,4 +1,4 @@
-//! The functions of this program, as `#[function]` registers them at link time.
+//! The functions of this program, as `#[function]` registers them at link time, and bindings later.
 
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::Duration;
@@ -7,9 +7,9 @@ use futures_util::future::BoxFuture;
 use once_cell::sync::Lazy;
 use rustc_hash::FxHashMap;
 
-use super::{CallContext, Finished, Invocation, Mode};
+use super::{CallContext, Duty, Finished, Invocation, Mode};
 use crate::error::{Failure, JoinError};
-use crate::wire::Message;
+use crate::wire::{Message, Raw};
 
 /// A handler is quick if it takes less than this, which is about what waking another thread costs.
 const QUICK_NANOS: u32 = 50_000;
@@ -28,6 +28,8 @@ pub struct Function {
 pub(super) enum Handler {
     Async(fn(&CallContext, Invocation) -> BoxFuture<'static, Finished>),
     Plain(fn(&CallContext, Invocation) -> Finished),
+    /// A binding's. It runs as a plain one does, and answers by itself.
+    Bound(fn(Duty, Raw)),
 }
 
 impl Function {
@@ -73,6 +75,23 @@ pub(super) struct Entry {
 }
 
 impl Entry {
+    fn new(name: &'static str, module: &'static str, mode: Option<Mode>, handler: Handler) -> Self {
+        let entry = Self {
+            handler,
+            mode,
+            name,
+            module,
+            nanos: AtomicU32::new(0),
+        };
+        entry.mark_slow();
+        entry
+    }
+
+    #[inline]
+    pub(super) fn is_bound(&self) -> bool {
+        matches!(self.handler, Handler::Bound(_))
+    }
+
     #[inline]
     pub(super) fn is_quick(&self) -> bool {
         self.nanos.load(Relaxed) < QUICK_NANOS
@@ -111,14 +130,7 @@ impl Table {
             handler,
         } in functions
         {
-            let entry = Entry {
-                handler,
-                mode,
-                name,
-                module,
-                nanos: AtomicU32::new(0),
-            };
-            entry.mark_slow();
+            let entry = Entry::new(name, module, mode, handler);
             if let Some(other) = table.by_name.insert(name.as_bytes(), entry) {
                 table.clash = Some((name, [other.module, module]));
             }
@@ -135,5 +147,23 @@ pub(crate) fn check_functions() -> Result<(), JoinError> {
 
 #[inline]
 pub(super) fn find(name: &[u8]) -> Option<&'static Entry> {
-    TABLE.by_name.get(name)
+    let added = || {
+        ADDED
+            .iter()
+            .map(|(_, entry)| entry)
+            .find(|entry| entry.name.as_bytes() == name)
+    };
+    TABLE.by_name.get(name).or_else(added)
+}
+
+/// Those that bindings have added. Finding one takes no lock, which a `fork` could leave held.
+static ADDED: boxcar::Vec<Entry> = boxcar::Vec::new();
+
+pub(crate) fn add_function(name: &str, mode: Option<Mode>, handler: fn(Duty, Raw)) -> bool {
+    let is_new = find(name.as_bytes()).is_none();
+    if is_new {
+        let name = name.to_owned().leak();
+        ADDED.push(Entry::new(name, "a binding", mode, Handler::Bound(handler)));
+    }
+    is_new
 }

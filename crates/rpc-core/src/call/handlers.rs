@@ -10,6 +10,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread::{Thread, ThreadId};
 
 use parking_lot::{Mutex, MutexGuard};
+use rustc_hash::FxHashMap;
 
 use super::function::Entry;
 use super::hub::Hub;
@@ -35,6 +36,8 @@ struct State {
     jobs: VecDeque<Job>,
     /// Plain jobs that found every place taken.
     placeless: VecDeque<Job>,
+    /// By depth: the handlers of bindings that wait, if any do or any are held back.
+    crowds: FxHashMap<u16, Crowd>,
     scout: Option<ThreadId>,
     /// What the scout is running under a lease.
     errand: Option<&'static Entry>,
@@ -48,15 +51,28 @@ struct State {
     /// How many threads are starting an async handler without a lease.
     starting: usize,
     places: usize,
+    crowd_size: usize,
     max_threads: usize,
     closed: bool,
+}
+
+/// A binding's programs queue any number of calls whose handlers wait for nested ones. So that they do
+/// not run into the cap on threads, only so many of one depth wait at once. That cannot deadlock, as
+/// the calls that they wait for are deeper.
+#[derive(Default)]
+struct Crowd {
+    waiting: usize,
+    held: VecDeque<Job>,
 }
 
 /// What a job is counted as, until its thread next asks for one.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Seat {
     None,
-    Plain,
+    /// With its depth, if it is a binding's.
+    Plain(Option<u16>),
+    /// A plain one that has given up its place.
+    Aside(Option<u16>),
     Async,
 }
 
@@ -84,11 +100,23 @@ impl State {
     }
 
     fn has_work(&self) -> bool {
-        !self.jobs.is_empty() || self.has_place() && !self.placeless.is_empty()
+        let has_room = |crowd: &Crowd| !crowd.held.is_empty() && crowd.waiting < self.crowd_size;
+        !self.jobs.is_empty()
+            || self.has_place()
+                && (!self.placeless.is_empty()
+                    || !self.crowds.is_empty() && self.crowds.values().any(has_room))
     }
 
     #[inline]
     fn next_job(&mut self) -> Option<Job> {
+        if !self.crowds.is_empty() {
+            return self.next_among_crowds();
+        }
+        self.next_with_place()
+    }
+
+    #[inline]
+    fn next_with_place(&mut self) -> Option<Job> {
         if self.has_place() && !self.placeless.is_empty() {
             return self.placeless.pop_front();
         }
@@ -101,6 +129,47 @@ impl State {
         }
     }
 
+    #[inline(never)]
+    fn next_among_crowds(&mut self) -> Option<Job> {
+        let (size, has_place) = (self.crowd_size, self.has_place());
+        self.crowds
+            .retain(|_, crowd| crowd.waiting > 0 || !crowd.held.is_empty());
+        let mut with_room = self
+            .crowds
+            .values_mut()
+            .filter(|crowd| has_place && crowd.waiting < size);
+        if let Some(job) = with_room.find_map(|crowd| crowd.held.pop_front()) {
+            return Some(job);
+        }
+        loop {
+            let job = self.next_with_place()?;
+            match job.crowd().and_then(|depth| self.crowds.get_mut(&depth)) {
+                Some(crowd) if crowd.waiting >= size => crowd.held.push_back(job),
+                _ => return Some(job),
+            }
+        }
+    }
+
+    /// Moves a thread's count from one seat to another.
+    #[inline]
+    fn change_seat(&mut self, from: Seat, to: Seat) {
+        for (seat, step) in [(from, -1), (to, 1)] {
+            let count = match seat {
+                Seat::None => continue,
+                Seat::Plain(_) => &mut self.running,
+                Seat::Async => &mut self.starting,
+                Seat::Aside(depth) => {
+                    if let Some(depth) = depth {
+                        let crowd = self.crowds.entry(depth).or_default();
+                        crowd.waiting = crowd.waiting.wrapping_add_signed(step);
+                    }
+                    &mut self.waiting
+                }
+            };
+            *count = count.wrapping_add_signed(step);
+        }
+    }
+
     fn resign(&mut self, thread: ThreadId) {
         if self.scout == Some(thread) {
             (self.scout, self.errand) = (None, None);
@@ -108,9 +177,14 @@ impl State {
     }
 
     fn take_all(&mut self) -> Vec<Job> {
+        let held = self
+            .crowds
+            .values_mut()
+            .flat_map(|crowd| crowd.held.drain(..));
         self.jobs
             .drain(..)
             .chain(self.placeless.drain(..))
+            .chain(held)
             .collect()
     }
 }
@@ -119,6 +193,7 @@ impl Handlers {
     pub(super) fn new(settings: &Settings) -> Self {
         let state = State {
             places: settings.handler_threads.min(settings.max_threads),
+            crowd_size: settings.handler_threads.max(settings.max_threads / 8),
             max_threads: settings.max_threads,
             ..State::default()
         };
@@ -212,8 +287,7 @@ impl Hub {
         now: Moment,
     ) -> Order {
         let mut state = self.handlers.state.lock();
-        state.running -= usize::from(left == Seat::Plain);
-        state.starting -= usize::from(left == Seat::Async);
+        state.change_seat(left, Seat::None);
         let is_scout = *state.scout.get_or_insert(me.id()) == me.id();
         if is_scout {
             state.errand = None;
@@ -243,12 +317,11 @@ impl Hub {
                 return Order::Refuse(job);
             }
             (false, false) if state.starting >= MOST_STARTING => return Order::Spawn(job),
-            (true, _) => Seat::Plain,
+            (true, _) => Seat::Plain(job.crowd()),
             (false, false) => Seat::Async,
             (false, true) => Seat::None,
         };
-        state.running += usize::from(seat == Seat::Plain);
-        state.starting += usize::from(seat == Seat::Async);
+        state.change_seat(Seat::None, seat);
         match lease {
             true => state.errand = Some(job.function),
             false => state.resign(me.id()),
@@ -269,23 +342,24 @@ impl Hub {
         state.scout == Some(me) || state.closed
     }
 
-    /// Runs `wait` with the thread's role, and its place if it has one, given up to others.
-    pub(super) fn step_aside<T>(
-        self: &Arc<Self>,
-        me: ThreadId,
-        seat: Seat,
-        wait: impl FnOnce() -> T,
-    ) -> T {
-        let place = usize::from(seat == Seat::Plain);
+    /// Gives the thread's role, and its place if it has one, up to others. Yields its new seat.
+    pub(super) fn set_aside(self: &Arc<Self>, me: ThreadId, seat: Seat) -> Seat {
+        let aside = match seat {
+            Seat::Plain(depth) => Seat::Aside(depth),
+            seat => seat,
+        };
         let mut state = self.handlers.state.lock();
-        (state.running, state.waiting) = (state.running - place, state.waiting + place);
+        state.change_seat(seat, aside);
         state.resign(me);
         self.settle(state);
-        let result = wait();
-        // It goes on at once, even if that is one more than there are places: it holds a thread anyway.
+        aside
+    }
+
+    /// The thread goes on at once, even if that is one more than there are places: it holds a thread anyway.
+    pub(super) fn take_back(self: &Arc<Self>, aside: Seat, seat: Seat) {
         let mut state = self.handlers.state.lock();
-        (state.running, state.waiting) = (state.running + place, state.waiting - place);
-        result
+        state.change_seat(aside, seat);
+        self.settle(state);
     }
 
     /// For the I/O thread: replaces a scout that is out under a lease, if it has been out for a whole

@@ -2,7 +2,7 @@
 
 use std::any::{Any, TypeId};
 use std::io;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -72,6 +72,8 @@ pub(crate) struct Hub {
     pub(super) stopped: OnceLock<()>,
     /// Told when the hub stops, or any peer's link or standing changes.
     pub(crate) changed: Notify,
+    /// How many a binding has; see [`crate::binding::Chore`].
+    pub(crate) chores: AtomicUsize,
     generation: usize,
 }
 
@@ -210,6 +212,7 @@ impl Hub {
             stopping: AtomicBool::new(false),
             stopped: OnceLock::new(),
             changed: Notify::new(),
+            chores: AtomicUsize::new(0),
             generation: fork::generation(),
         });
         hub.start_watch(bells)?;
@@ -237,6 +240,10 @@ impl Hub {
 
     pub(crate) fn assignment(&self, key: WorkerKey<'_>) -> Option<&Assignment> {
         self.peer(key).map(|peer| &peer.assignment)
+    }
+
+    pub(crate) fn language_of(&self, worker: Seat) -> &str {
+        &self.endpoint.contact(worker).language
     }
 
     pub(crate) fn link_status(&self, key: WorkerKey<'_>) -> Option<LinkStatus> {
@@ -284,6 +291,6 @@ impl Hub {
                 .then(|| served + state.outbox.total())
         };
         let tally: Option<u64> = self.peers().iter().map(of_peer).sum();
-        tally.filter(|_| self.has_no_letters())
+        tally.filter(|_| self.has_no_letters() && self.chores.load(SeqCst) == 0)
     }
 }

@@ -85,6 +85,9 @@ impl<'a> Intake<'a> {
         } = frame.heading;
         let function =
             function::find(name).filter(|found| found.mode.is_some() == target.is_some());
+        if function.is_some_and(Entry::is_bound) {
+            responder.served().make_steadfast();
+        }
         if target.is_some() || makes.is_some() {
             // Reaching a cell can answer other calls.
             self.inbox = None;
@@ -263,7 +266,10 @@ impl Hub {
             Kind::Note => session.take_note(frame.heading.name, frame.body),
             Kind::Cancel => {
                 session.withdraw_parcels(Waybill::new(Bound::Back, id), CallErrorKind::Cancelled);
-                steer(Served::cancel)
+                steer(|served| match served.is_steadfast() {
+                    true => served.detach(),
+                    false => served.cancel(),
+                })
             }
             Kind::Detach => steer(|served| served.detach()),
             Kind::Ping => {

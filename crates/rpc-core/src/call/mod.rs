@@ -4,7 +4,7 @@
 //!
 //! - making a call: `request` → `origin` → `outgoing` → `reply`
 //! - serving one: `incoming` → `arrival` → `handlers` → `shift` → `serve`, with `inbox`, `congestion`, `function`,
-//!   `invocation` and `context`
+//!   `invocation`, `duty` and `context`
 //! - values behind references: `refs`
 //! - links: the `roll` has the peers, `connect` opens and ends a `session`, and `watch` is the I/O thread
 //! - tensors on devices: `devices` has their streams, and the `courier` carries them
@@ -19,6 +19,7 @@ mod connect;
 mod context;
 mod courier;
 mod devices;
+mod duty;
 mod function;
 mod handlers;
 mod hub;
@@ -44,8 +45,9 @@ mod watch;
 pub use context::CallContext;
 pub(crate) use context::{current_origin, lift_current_deadline};
 pub use courier::DevicePath;
+pub use duty::Duty;
 pub use function::Function;
-pub(crate) use function::check_functions;
+pub(crate) use function::{add_function, check_functions};
 pub(crate) use hub::{Hub, Parts, States};
 pub use invocation::{Encodable, Finished, Invocation, Opaque, Probe, Returned, Scope, failed};
 pub(crate) use invocation::{encode, refuse};
@@ -59,3 +61,4 @@ pub use roll::{WorkerEvent, WorkerEvents};
 pub(crate) use serve::panicked;
 pub use session::LinkStatus;
 pub(crate) use shift::block_on;
+pub use shift::{block_on_while, leave_pool};

@@ -105,7 +105,7 @@ impl Hub {
         let mut inherited = Moment::NEVER;
         let runs_on = options.detached || aim.makes.is_some();
         if let Some(parent) = parent {
-            if runs_on {
+            if runs_on || parent.is_steadfast() {
                 header.depth = parent.depth.wrapping_add(1) % DEPTHS_OF_ORPHANS;
             } else {
                 let limit = u16::MAX.into();
@@ -179,7 +179,7 @@ impl Hub {
         let id = match state.outbox.submit(call, aim.when_full == WhenFull::Wait) {
             Ok(Admission::Departs(departure)) => {
                 let id = departure.id;
-                self.depart_in_stream(state, departure, others, now);
+                self.depart_in_stream(state, departure, (others, options.prompt), now);
                 id
             }
             Ok(Admission::Queued(id, account)) => {
@@ -227,12 +227,12 @@ impl Hub {
         self: &Arc<Self>,
         state: MutexGuard<'_, PeerState>,
         departure: Departure<Frame>,
-        others: usize,
+        (others, prompt): (usize, bool),
         now: Moment,
     ) {
         let pace = match others {
             0 => Pace::Alone,
-            2.. if self.leases.ask(now, others) => Pace::Batched,
+            2.. if !prompt && self.leases.ask(now, others) => Pace::Batched,
             _ => Pace::Crowded,
         };
         let (id, session) = (departure.id, state.session.as_ref().expect(LINKED));

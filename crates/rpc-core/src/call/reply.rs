@@ -1,6 +1,7 @@
 //! Waiting for a call's result, by reading the link oneself for as long as that pays.
 
 use std::borrow::Cow;
+use std::convert::Infallible;
 use std::fmt;
 use std::future::poll_fn;
 use std::marker::PhantomData;
@@ -16,6 +17,7 @@ use super::function::Outcome;
 use super::hub::{Hub, Peer};
 use super::outgoing::Aim;
 use super::session::Seen;
+use super::shift::Check;
 use super::slot::{self, Awaited};
 use super::spin::{self, Spin};
 use super::turns::{self, Yielded};
@@ -23,6 +25,7 @@ use super::{Call, Origin, shift};
 use crate::clock::Moment;
 use crate::error::{CallError, CallErrorKind};
 use crate::id::{Seat, WorkerKey};
+use crate::wire::Raw;
 
 /// From this many calls in flight on, they count as a stream.
 const STREAM: usize = 16;
@@ -95,15 +98,20 @@ impl Pending {
         self.slot.poll(cx.waker())
     }
 
-    fn wait(&mut self) -> Outcome {
+    fn wait<E>(&mut self, check: Option<&mut Check<'_, E>>) -> Result<Outcome, E> {
         if self.hub.is_inherited() {
-            return Err(CallErrorKind::Forked.ran(true));
+            return Ok(Err(CallErrorKind::Forked.ran(true)));
+        }
+        if self.slot.is_filled()
+            && let Poll::Ready(outcome) = self.slot.poll(Waker::noop())
+        {
+            return Ok(outcome);
         }
         shift::blocking(|| {
             self.spin(None);
             match self.slot.is_filled().then(|| self.slot.poll(Waker::noop())) {
-                Some(Poll::Ready(outcome)) => outcome,
-                _ => pollster::block_on(poll_fn(|cx| self.slot.poll(cx.waker()))),
+                Some(Poll::Ready(outcome)) => Ok(outcome),
+                _ => shift::sleep_on(poll_fn(|cx| self.slot.poll(cx.waker())), check),
             }
         })
     }
@@ -219,7 +227,7 @@ impl<T: DeserializeOwned> Reply<T> {
     /// A plain handler that waits here gives up its place among the `handler_threads`.
     pub fn wait(mut self) -> Result<T, CallError> {
         let mut pending = self.state.take().expect("a reply gives its result once")?;
-        let outcome = pending.wait();
+        let Ok(outcome) = pending.wait::<Infallible>(None);
         self.decode(&pending, outcome)
     }
 
@@ -235,6 +243,57 @@ impl<T: DeserializeOwned> Reply<T> {
                 .map_err(|cause| CallErrorKind::BadReply(cause).ran(true))
         });
         decoded.map_err(|failure| failure.of_call(pending.peer().info.name(), &self.function))
+    }
+}
+
+/// For a [`binding`](crate::binding). No stream is made to follow these results' tensors.
+impl Reply<Raw> {
+    /// Blocks this thread until the result is there. It calls `check` ten times a second, and stops if
+    /// that fails. The reply can then be waited for again.
+    #[inline]
+    pub fn wait_raw<E>(&mut self, check: &mut Check<'_, E>) -> Result<Result<Raw, CallError>, E> {
+        self.settle(|pending| pending.wait(Some(check)))
+    }
+
+    /// Whether a wait would end at once.
+    #[inline]
+    pub fn is_ready(&mut self) -> bool {
+        match &mut self.state {
+            Some(Ok(pending)) => pending.slot.is_filled(),
+            _ => true,
+        }
+    }
+
+    /// The result, if it is there. If not, it leaves the link to the I/O thread, which wakes `waker`.
+    #[inline]
+    pub fn poll_raw(&mut self, waker: &Waker) -> Option<Result<Raw, CallError>> {
+        let look = |pending: &mut Pending| {
+            if !pending.slot.is_filled()
+                && let Some(session) = pending.peer().session()
+            {
+                pending.hub.rest(&session);
+            }
+            match pending.slot.poll(waker) {
+                Poll::Ready(outcome) => Ok(outcome),
+                Poll::Pending => Err(()),
+            }
+        };
+        self.settle(look).ok()
+    }
+
+    #[inline]
+    fn settle<E>(
+        &mut self,
+        outcome_of: impl FnOnce(&mut Pending) -> Result<Outcome, E>,
+    ) -> Result<Result<Raw, CallError>, E> {
+        let result = match self.state.as_mut().expect("a reply gives its result once") {
+            Ok(pending) => outcome_of(pending)?
+                .map(Raw)
+                .map_err(|failure| failure.of_call(pending.peer().info.name(), &self.function)),
+            Err(error) => Err(error.clone()),
+        };
+        self.state = None;
+        Ok(result)
     }
 }
 

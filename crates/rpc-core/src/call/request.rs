@@ -28,6 +28,8 @@ pub(crate) struct Options {
     pub(crate) detached: bool,
     /// Whether it inherits no deadline, as it may outlast the call that it is made in.
     pub(crate) outlasts: bool,
+    /// Whether it waits for no batch.
+    pub(crate) prompt: bool,
     pub(crate) metadata: Metadata,
 }
 
@@ -96,16 +98,21 @@ impl<T> Call<T> {
     #[doc(hidden)]
     #[inline]
     pub fn new(function: Cow<'static, str>, arguments: impl Serialize) -> Self {
+        Self::encoded(function, Message::encode(&arguments))
+    }
+
+    #[inline]
+    pub(crate) fn encoded(function: Cow<'static, str>, arguments: Outcome) -> Self {
         Self {
             function,
-            arguments: Message::encode(&arguments),
+            arguments,
             options: Options::default(),
             result: PhantomData,
         }
     }
 
     /// The same call, for a result that is encoded alike.
-    pub(crate) fn returning<R>(self) -> Call<R> {
+    pub fn returning<R>(self) -> Call<R> {
         let (function, arguments, options) = (self.function, self.arguments, self.options);
         Call {
             function,

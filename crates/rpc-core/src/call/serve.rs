@@ -13,12 +13,12 @@ use super::context::Served;
 use super::devices::CallStreams;
 use super::function::{Entry, Handler};
 use super::refs::{Cell, Turn};
-use super::{CallContext, Finished, Invocation, Returned, Scope};
+use super::{CallContext, Duty, Finished, Invocation, Returned, Scope};
 use crate::clock::Moment;
 use crate::device::{Device, DeviceMap};
 use crate::error::{CallErrorKind, Failure};
 use crate::link::Pace;
-use crate::wire::{Frame, Header, Heading, Kind, Message, Terms};
+use crate::wire::{Frame, Header, Heading, Kind, Message, Raw, Terms};
 
 /// A call whose handler has not started.
 pub(super) struct Job {
@@ -48,7 +48,13 @@ impl Job {
 
     #[inline]
     pub(super) fn is_plain(&self) -> bool {
-        matches!(self.function.handler, Handler::Plain(_))
+        !matches!(self.function.handler, Handler::Async(_))
+    }
+
+    /// Its depth, if it is a binding's.
+    #[inline]
+    pub(super) fn crowd(&self) -> Option<u16> {
+        (self.function.is_bound()).then(|| self.responder.served().depth)
     }
 
     /// Runs a plain handler to its end, or makes an async one's future. See [`Responder::send`].
@@ -69,6 +75,21 @@ impl Job {
                 .get_or_init(|| (epoch, device));
             access
         });
+        if let Handler::Bound(handler) = function.handler {
+            // It chooses its own streams.
+            let cx = responder.cx.clone();
+            responder.started = true;
+            let duty = Duty {
+                responder,
+                function: function.name,
+                access,
+                batched,
+            };
+            let serve = || cx.0.enter(|| handler(duty, Raw(arguments)));
+            // The panic hook has reported it, and the duty has answered as it was dropped.
+            drop(catch_unwind(AssertUnwindSafe(serve)));
+            return None;
+        }
         let served = &responder.cx.0;
         let devices = &served.session.hub.devices;
         if let Some(device) = served.placement() {
@@ -82,7 +103,7 @@ impl Job {
         } else if !devices.is_empty() {
             responder.streams = devices.streams_for(&mut arguments);
         }
-        let keeps = responder.makes.is_some();
+        let keeps = responder.keeps();
         let invocation = Invocation {
             arguments,
             scope: Scope { access, keeps },
@@ -97,6 +118,7 @@ impl Job {
                 responder.send(finished.flatten(), batched);
                 None
             }
+            Handler::Bound(_) => unreachable!("it has been run above"),
         }
     }
 }
@@ -126,6 +148,16 @@ impl Responder {
     #[inline]
     pub(super) fn served(&self) -> &Served {
         &self.cx.0
+    }
+
+    #[inline]
+    pub(super) fn context(&self) -> &CallContext {
+        &self.cx
+    }
+
+    #[inline]
+    pub(super) fn keeps(&self) -> bool {
+        self.makes.is_some()
     }
 
     /// The call's outcome is to go into `cell`.
@@ -201,7 +233,7 @@ impl Responder {
 
     /// `batched` says that the sender holds a lease, and has more replies to make.
     #[inline]
-    fn send(&mut self, mut finished: Finished, batched: bool) {
+    pub(super) fn send(&mut self, mut finished: Finished, batched: bool) {
         self.answered = true;
         let makes = self.makes.is_some();
         if let Some(makes) = self.makes.take() {
@@ -227,6 +259,7 @@ impl Responder {
             });
             if let Err(failure) = sent {
                 if self.served().is_detached()
+                    && !self.served().is_steadfast()
                     && !makes
                     && failure.0.kind != CallErrorKind::Cancelled
                 {

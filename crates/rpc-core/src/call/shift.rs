@@ -1,10 +1,12 @@
 //! A handler thread's life: run jobs, poll the links that they came from, and then sleep.
 
 use std::cell::{Cell, RefCell};
+use std::convert::Infallible;
 use std::io;
+use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::task::{Context, Wake, Waker};
+use std::task::{Context, Poll, Wake, Waker};
 use std::thread::{self, Thread};
 use std::time::Duration;
 
@@ -25,6 +27,7 @@ const QUIET: Duration = Duration::from_millis(5);
 const TIME_EVERY: u32 = 16;
 /// A thread with a long queue still reads the link this often, which keeps its lease good.
 const POLL_EVERY: u32 = 512;
+const CHECK_EVERY: Duration = Duration::from_millis(100);
 /// What the main thread has, since handlers are ordinary user code.
 const STACK: usize = 8 << 20;
 
@@ -82,23 +85,83 @@ pub(super) fn spawn(hub: Arc<Hub>) -> io::Result<Thread> {
     Ok(builder.spawn(work)?.thread().clone())
 }
 
+/// A handler that forks leaves its shift to the parent.
+#[inline]
+fn is_on_shift() -> bool {
+    SHIFT.is_set() && SHIFT.with(|shift| !shift.hub.is_inherited())
+}
+
 /// Runs a wait of ours. On a handler thread, other handlers can run meanwhile.
 pub(super) fn blocking<T>(wait: impl FnOnce() -> T) -> T {
-    if !SHIFT.is_set() {
+    if !is_on_shift() {
         return wait();
     }
     SHIFT.with(|shift| {
-        shift.rest();
-        shift
-            .hub
-            .step_aside(shift.thread.id(), shift.seat.get(), wait)
+        let seat = shift.seat.get();
+        leave_pool();
+        let result = wait();
+        shift.hub.take_back(shift.seat.replace(seat), seat);
+        result
     })
+}
+
+/// Gives up this thread's place among the `handler_threads` for the rest of its handler, if it has one.
+/// That is for a handler that is about to wait for a call in some way that the agent cannot see.
+pub fn leave_pool() {
+    if is_on_shift() {
+        SHIFT.with(|shift| {
+            shift.rest();
+            let seat = shift.hub.set_aside(shift.thread.id(), shift.seat.get());
+            shift.seat.set(seat);
+        });
+    }
 }
 
 /// Blocks on a future of ours, with or without an async runtime around.
 pub(crate) fn block_on<T>(future: impl Future<Output = T>) -> T {
+    let Ok(output) = blocking(|| sleep_on::<T, Infallible>(future, None));
+    output
+}
+
+/// Blocks on a future of this crate. It calls `check` ten times a second, and stops if that fails.
+pub fn block_on_while<T, E>(
+    future: impl Future<Output = T>,
+    check: &mut Check<'_, E>,
+) -> Result<T, E> {
+    blocking(|| sleep_on(future, Some(check)))
+}
+
+pub(super) type Check<'a, E> = dyn FnMut() -> Result<(), E> + 'a;
+
+pub(super) fn sleep_on<T, E>(
+    future: impl Future<Output = T>,
+    mut check: Option<&mut Check<'_, E>>,
+) -> Result<T, E> {
     // Inside a task whose budget is spent, tokio's primitives would never become ready.
-    blocking(|| pollster::block_on(tokio::task::coop::unconstrained(future)))
+    let mut future = pin!(tokio::task::coop::unconstrained(future));
+    let waker = Arc::new(Sleeper(thread::current())).into();
+    let mut due = Moment::now() + CHECK_EVERY;
+    loop {
+        if let Poll::Ready(output) = future.as_mut().poll(&mut Context::from_waker(&waker)) {
+            return Ok(output);
+        }
+        match &mut check {
+            None => thread::park(),
+            Some(check) if Moment::now() >= due => {
+                check()?;
+                due = Moment::now() + CHECK_EVERY;
+            }
+            Some(_) => thread::park_timeout(due.since(Moment::now())),
+        }
+    }
+}
+
+struct Sleeper(Thread);
+
+impl Wake for Sleeper {
+    fn wake(self: Arc<Self>) {
+        self.0.unpark();
+    }
 }
 
 impl Shift {

@@ -168,7 +168,7 @@ impl Storage {
 
     /// The bytes, if this is the only handle to host memory that is ours to write.
     #[inline]
-    pub(crate) fn bytes_mut(&mut self) -> Option<&mut [u8]> {
+    pub fn bytes_mut(&mut self) -> Option<&mut [u8]> {
         match Arc::get_mut(&mut self.0)? {
             Memory::Tiny { len, words } => Some(&mut bytemuck::bytes_of_mut(words)[..*len]),
             Memory::Host(buffer) if buffer.is_writable() => Some(buffer.as_mut_slice()),
@@ -200,7 +200,7 @@ impl Storage {
     }
 
     /// The same for all handles to one storage, and different from that of any other live one.
-    pub(crate) fn identity(&self) -> usize {
+    pub fn identity(&self) -> usize {
         Arc::as_ptr(&self.0).addr()
     }
 }

@@ -33,6 +33,9 @@ pub(crate) struct Contact {
     /// Its device list and maps, as MessagePack.
     #[prost(bytes, tag = "5")]
     pub(super) devices: Vec<u8>,
+    /// That of its binding, if it has one.
+    #[prost(string, tag = "6")]
+    pub(crate) language: String,
 }
 
 impl Contact {

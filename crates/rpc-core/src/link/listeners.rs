@@ -127,7 +127,7 @@ impl Listeners {
             addresses,
             max_message_size: settings.max_message_size as u64,
             shared_memory_size: settings.shared_memory_size as u64,
-            devices: Vec::new(),
+            ..Contact::default()
         };
         Ok(Self {
             incarnation,

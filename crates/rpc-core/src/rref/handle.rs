@@ -71,6 +71,10 @@ impl<T> RRef<T> {
         Self { hold, value }
     }
 
+    pub(crate) fn hold(&self) -> &Arc<Hold> {
+        &self.hold
+    }
+
     pub(crate) fn cast<U>(&self) -> RRef<U> {
         RRef::new(self.hold.clone())
     }

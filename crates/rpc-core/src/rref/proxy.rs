@@ -42,7 +42,10 @@ impl<'a, T> Proxy<'a, T> {
     }
 
     fn dress<R>(&self, mut call: Call<R>) -> Call<R> {
-        call.options = self.options.clone();
+        call.options = Options {
+            prompt: call.options.prompt,
+            ..self.options.clone()
+        };
         call
     }
 }

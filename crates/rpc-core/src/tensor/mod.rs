@@ -189,6 +189,11 @@ impl Tensor {
         &self.view.storage
     }
 
+    /// As [`Self::storage`], giving up this handle to it.
+    pub fn into_storage(self) -> Storage {
+        self.view.storage.clone()
+    }
+
     /// Whether the elements lie in row-major order with no gaps.
     #[inline]
     pub fn is_contiguous(&self) -> bool {

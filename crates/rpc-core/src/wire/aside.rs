@@ -26,7 +26,7 @@ scoped_tls::scoped_thread_local!(pub(super) static INCOMING: RefCell<Tables>);
 struct Extension((i8, ByteArray<4>));
 
 /// What is set aside in a table.
-trait Aside: Clone {
+pub(super) trait Aside: Clone {
     const EXTENSION: i8;
     /// Its name in errors.
     const WHAT: &str;

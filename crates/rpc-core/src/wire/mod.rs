@@ -11,6 +11,7 @@ mod header;
 mod message;
 mod metadata;
 mod parcel;
+mod raw;
 mod recycled;
 mod reference;
 mod sealed;
@@ -23,6 +24,7 @@ pub(crate) use header::{Header, Kind};
 pub use message::Message;
 pub(crate) use metadata::{Metadata, TurnMark};
 pub(crate) use parcel::{Bound, Parcel};
+pub use raw::Raw;
 pub(crate) use reference::{Pin, Reference};
 pub(crate) use sealed::{Batch, Sealed};
 

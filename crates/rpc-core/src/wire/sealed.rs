@@ -18,10 +18,19 @@ impl Sealed {
         Message::encode(value).map(Self::from)
     }
 
+    pub(super) fn copy_of(message: &Message) -> Self {
+        let Contents { payload, tables } = &*message.0;
+        Self(payload.clone().into(), tables.borrow().clone())
+    }
+
     pub(crate) fn open<T: DeserializeOwned>(self) -> Result<T, String> {
+        self.into_message().decode()
+    }
+
+    pub(super) fn into_message(self) -> Message {
         let mut message = Message::default();
         (message.0.payload, message.0.tables) = (self.0.into_vec(), self.1.into());
-        message.decode()
+        message
     }
 }
 

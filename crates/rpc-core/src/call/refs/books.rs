@@ -10,7 +10,7 @@ use crate::call::courier::Waybill;
 use crate::call::session::Session;
 use crate::error::CallErrorKind;
 use crate::id::{Seat, ValueKey};
-use crate::peer::{Letter, Standing};
+use crate::peer::{Letter, ReferenceCounts, Standing};
 use crate::wire::{Frame, Header, Kind, Message, Reference};
 
 /// A dead worker's references count for this much longer. If it had just passed one on, the receiver's
@@ -66,6 +66,13 @@ impl Hub {
             0
         } else {
             self.refs.ledger.lock().len()
+        }
+    }
+
+    pub(crate) fn reference_counts(&self) -> ReferenceCounts {
+        match self.is_inherited() {
+            true => ReferenceCounts::default(),
+            false => self.refs.ledger.lock().counts(),
         }
     }
 

@@ -72,6 +72,18 @@ impl<P, F> Default for Peer<P, F> {
     }
 }
 
+/// The state of one worker's references.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct ReferenceCounts {
+    /// How many of its values other workers hold.
+    pub shared_values: usize,
+    /// How many references they have to them.
+    pub foreign_references: usize,
+    /// How many messages with references are not yet settled, either way.
+    pub in_transit: usize,
+}
+
 /// What the ledger's user must do, once it holds no lock.
 pub(crate) struct Effects<V, P, F> {
     pub(crate) freed: Vec<V>,
@@ -340,6 +352,23 @@ impl<V: Clone + Default, P, F> Ledger<V, P, F> {
     /// How many values this worker owns.
     pub(crate) fn len(&self) -> usize {
         self.values.len()
+    }
+
+    pub(crate) fn counts(&self) -> ReferenceCounts {
+        let foreign = |owned: &Owned<V>| {
+            let others = owned
+                .holders
+                .iter()
+                .filter(|(holder, _)| *holder != self.own);
+            others.map(|&(_, count)| count as usize).sum::<usize>()
+        };
+        let counts = || self.values.values().map(foreign);
+        let unsettled = |peer: &Peer<P, F>| peer.pins.len() + peer.unsettled.len();
+        ReferenceCounts {
+            shared_values: counts().filter(|&count| count > 0).count(),
+            foreign_references: counts().sum(),
+            in_transit: self.peers.values().map(unsettled).sum(),
+        }
     }
 
     #[inline]

@@ -1,0 +1,117 @@
+//! What a binding to another language needs beyond the Rust API. Rust programs need none of it.
+//!
+//! A binding encodes its own values as [`Raw`] messages, and names its functions at run time with
+//! [`serve`]. Its blocking waits take a check, so that a signal can end them.
+
+use std::borrow::Cow;
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+
+pub use crate::agent::Introduction;
+pub use crate::call::{Duty, block_on_while, leave_pool};
+pub use crate::peer::ReferenceCounts;
+pub use crate::wire::Raw;
+
+use crate::call::{self, Hold, Hub, Mode};
+use crate::{Agent, AgentBuilder, Call, RRef, WorkerInfo};
+
+/// Serves calls to `name` in every agent of this process. False if a function has that name already.
+///
+/// The handler runs as a plain function does. Once its call has come it has no deadline, and it runs
+/// even if the caller has given up.
+pub fn serve(name: &str, handler: fn(Duty, Raw)) -> bool {
+    call::add_function(name, None, handler)
+}
+
+/// As [`serve`], for a method that shares the value behind a reference with others.
+pub fn serve_method(name: &str, handler: fn(Duty, Raw)) -> bool {
+    call::add_function(name, Some(Mode::Shared), handler)
+}
+
+/// A call that waits for no batch, as its caller may not be back soon.
+#[inline]
+pub fn call(function: impl Into<Cow<'static, str>>, arguments: Raw) -> Call<Raw> {
+    let mut call = Call::encoded(function.into(), Ok(arguments.0));
+    call.options.prompt = true;
+    call
+}
+
+impl Raw {
+    /// Adds a reference, and gives its index.
+    pub fn push_reference<T>(&mut self, rref: &RRef<T>) -> usize {
+        self.references().push(rref.hold().to_reference());
+        self.references().len() - 1
+    }
+
+    /// Takes the references, by index.
+    pub fn take_references<T>(&mut self) -> impl Iterator<Item = RRef<T>> {
+        let holds = self.references().drain(..).filter_map(Hold::from_reference);
+        holds.map(RRef::new)
+    }
+}
+
+/// The number of the worker that asked for a value, and of that value among those that it asked the same
+/// owner for.
+pub fn name_of<T>(rref: &RRef<T>) -> (u32, u64) {
+    let key = rref.hold().key;
+    (key.creator().0, key.number())
+}
+
+/// Gives the builder an introduction.
+pub fn introduce(mut builder: AgentBuilder, introduction: Introduction) -> AgentBuilder {
+    builder.introduction = introduction;
+    builder
+}
+
+/// By id, the workers that were introduced with this language.
+pub fn workers_in(agent: &Agent, language: &str) -> Vec<WorkerInfo> {
+    let members = agent.hub().members().into_iter();
+    let speakers = members.filter(|&(seat, _)| agent.hub().language_of(seat) == language);
+    speakers.map(|(_, info)| info).collect()
+}
+
+/// Whether the agent belongs to the parent of this process.
+pub fn is_inherited(agent: &Agent) -> bool {
+    agent.hub().is_inherited()
+}
+
+/// Whether the agent has shut down.
+pub fn is_stopped(agent: &Agent) -> bool {
+    agent.hub().is_stopped()
+}
+
+/// The state of the agent's references.
+pub fn reference_counts(agent: &Agent) -> ReferenceCounts {
+    agent.hub().reference_counts()
+}
+
+/// Work that may yet make calls, such as a reply's callback. Graceful shutdown waits until it is dropped.
+pub struct Chore(Arc<Hub>);
+
+impl Chore {
+    /// Take it before the call whose reply starts the work.
+    #[inline]
+    pub fn new(agent: &Agent) -> Self {
+        agent.hub().chores.fetch_add(1, SeqCst);
+        Self(agent.hub().clone())
+    }
+
+    /// How many the agent has.
+    pub fn count(agent: &Agent) -> usize {
+        agent.hub().chores.load(SeqCst)
+    }
+}
+
+impl Drop for Chore {
+    #[inline]
+    fn drop(&mut self) {
+        self.0.chores.fetch_sub(1, SeqCst);
+    }
+}
+
+impl fmt::Debug for Chore {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Chore")
+    }
+}

@@ -1,0 +1,152 @@
+"""References to values on other workers."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
+
+from . import _agent, _futures, _native, _table
+from ._workers import WorkerInfo
+from .constants import UNSET_RPC_TIMEOUT
+
+T = TypeVar("T")
+
+
+class PyRRef(Generic[T]):
+    """A reference to a value that lives on one worker, its owner. It can be passed in calls."""
+
+    _reference: _native.Reference
+    # The value, if it was wrapped here. Unlike the agent's hold on it, this outlasts a shutdown.
+    _wrapped: tuple[T] | None = None
+    # The methods that the value is known to have.
+    _methods: frozenset[str] = frozenset()
+
+    def __init__(self, value: T, type_hint: object = None) -> None:
+        self._reference = _agent.get_current().native.keep(value)
+        self._wrapped = (value,)
+
+    def owner(self) -> WorkerInfo:
+        return WorkerInfo(*self._reference.owner)
+
+    def owner_name(self) -> str:
+        return self._reference.owner[0]
+
+    def is_owner(self) -> bool:
+        return self._reference.is_owner
+
+    def confirmed_by_owner(self) -> bool:
+        """Always true: a reference can be used and passed on at once."""
+        return True
+
+    def local_value(self) -> T:
+        """On the owner: the value itself, once it has been made."""
+        reference = self._reference
+        if not reference.is_owner:
+            raise RuntimeError(
+                f"For {self}, can't call localValue() on user. Call it on owner {self.owner()}"
+            )
+        if self._wrapped and reference.is_deleted:
+            return self._wrapped[0]
+        value: T = reference.local()
+        return value
+
+    def to_here(self, timeout: float = UNSET_RPC_TIMEOUT) -> T:
+        """A copy of the value, once it has been made. On the owner it is the value itself."""
+        reference = self._reference
+        if reference.is_owner:
+            return self.local_value()
+        if reference.is_deleted:
+            raise RuntimeError(
+                f"{self} has been deleted. Cannot call to_here() on it after deletion."
+            )
+        value: T = reference.call(None, (), None, timeout)
+        return value
+
+    def rpc_sync(self, timeout: float = UNSET_RPC_TIMEOUT) -> Any:
+        """For calls to the value's methods, as in `rref.rpc_sync().forward(x)`."""
+        return _Proxy(self._reference.call, timeout)
+
+    def rpc_async(self, timeout: float = UNSET_RPC_TIMEOUT) -> Any:
+        """As `rpc_sync`, with a future for each result."""
+        return _Proxy(self._start, timeout)
+
+    def remote(self, timeout: float = UNSET_RPC_TIMEOUT) -> Any:
+        """As `rpc_sync`, with a reference to each result."""
+        return _Proxy(self._remote, timeout)
+
+    def _start(self, *request: Any) -> _futures.CallFuture[Any]:
+        return _futures.start(self._reference.start, _agent.devices, *request)
+
+    def _remote(self, method: str, args: Any, kwargs: Any, timeout: float) -> "PyRRef[Any]":
+        # Nobody may ever read the result, so a wrong name is reported here.
+        if method not in self._methods:
+            self._reference.call(_check_attribute, (method,), None, timeout)
+            self._methods |= {method}
+        return around(self._reference.remote(method, args, kwargs, timeout))
+
+    def _get_type(self, timeout: float = UNSET_RPC_TIMEOUT, blocking: bool = True) -> Any:
+        future = self._start(type, (), None, timeout)
+        return future.wait() if blocking else future
+
+    def _get_future(self) -> _futures.CallFuture[None]:
+        """Completes once the value has been made."""
+        return self._start(_ignore, (), None, 0)
+
+    def _fork(self) -> _native.Reference:
+        if self._reference.is_deleted:
+            raise RuntimeError(f"Cannot call fork an UserRRef after deletion. {self}")
+        return self._reference
+
+    def _serialize(self) -> tuple["PyRRef[T]"]:
+        return (self,)
+
+    @staticmethod
+    def _deserialize(serialized: tuple["PyRRef[T]"]) -> "PyRRef[T]":
+        return serialized[0]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        reduction = _table.set_aside(self)
+        if reduction is None:
+            raise RuntimeError(
+                "Can not pickle rref in python pickler, rref can only be pickled when using RPC"
+            )
+        self._fork()
+        return reduction
+
+    def __repr__(self) -> str:
+        name = "GloballyUniqueId(created_on={}, local_id={})".format(*self._reference.name)
+        return f"OwnerRRef({name})" if self.is_owner() else f"UserRRef(RRefId = {name})"
+
+
+class RRef(PyRRef[T]):
+    """`RRef(value)` is a reference to a value of this worker's."""
+
+
+def around(reference: _native.Reference) -> PyRRef[Any]:
+    rref: PyRRef[Any] = object.__new__(PyRRef)
+    rref._reference = reference
+    return rref
+
+
+class _Proxy:
+    # These are mangled, so that they hide no method of the value's.
+    __slots__ = ("__call", "__timeout")
+
+    def __init__(self, call: Callable[..., Any], timeout: float) -> None:
+        self.__call, self.__timeout = call, timeout
+
+    def __getattr__(self, method: str) -> Callable[..., Any]:
+        return functools.partial(_call_method, self.__call, method, self.__timeout)
+
+
+def _call_method(
+    call: Callable[..., Any], method: str, timeout: float, /, *args: Any, **kwargs: Any
+) -> Any:
+    return call(method, args, kwargs or None, timeout)
+
+
+def _check_attribute(value: Any, name: str) -> None:
+    getattr(value, name)
+
+
+def _ignore(value: Any) -> None:
+    pass

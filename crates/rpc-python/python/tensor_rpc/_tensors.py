@@ -1,0 +1,81 @@
+"""Pickling tensors: whatever their kind, their elements go into the table."""
+
+import io
+from collections.abc import Callable
+from typing import Any
+
+from . import _native, _table
+from ._torch import torch
+
+
+def reducers() -> dict[type, Callable[[Any], Any]]:
+    if torch is None:
+        return {}
+    jit = ("ScriptFunction", "RecursiveScriptModule", "TopLevelTracedModule")
+    scripts = {getattr(torch.jit, name, None) for name in jit} - {None}
+    return {torch.Tensor: _reduce} | dict.fromkeys(scripts, _reduce_script)
+
+
+def _reduce(tensor: Any) -> Any:
+    if _native.is_plain(tensor):
+        return _table.set_aside(tensor)
+    reduction = _reduce_special(tensor.detach())
+    if reduction is None:
+        return tensor.__reduce_ex__(5)
+    return _rebuild, (*reduction, tensor.requires_grad)
+
+
+def _reduce_special(tensor: Any) -> tuple[Callable[..., Any], tuple[Any, ...]] | None:
+    layout, shape = tensor.layout, None if tensor.is_nested else tuple(tensor.shape)
+    if shape is None or tensor.is_quantized or tensor.device.type not in ("cpu", "cuda"):
+        return None
+    if layout is torch.sparse_coo:
+        return _coo, (tensor._indices(), tensor._values(), shape, tensor.is_coalesced())
+    if layout in (torch.sparse_csr, torch.sparse_bsr):
+        return _compressed, (
+            tensor.crow_indices(),
+            tensor.col_indices(),
+            tensor.values(),
+            shape,
+            layout,
+        )
+    if layout in (torch.sparse_csc, torch.sparse_bsc):
+        return _compressed, (
+            tensor.ccol_indices(),
+            tensor.row_indices(),
+            tensor.values(),
+            shape,
+            layout,
+        )
+    if layout is not torch.strided:
+        return None
+    integers = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+    bits = tensor.resolve_conj().resolve_neg()
+    bits = bits.view(integers.get(tensor.element_size(), tensor.dtype))
+    # What is left is memory that is misaligned or absent.
+    bits = bits if _native.is_plain(bits) else bits.clone()
+    return (torch.Tensor.view, (bits, tensor.dtype)) if _native.is_plain(bits) else None
+
+
+def _rebuild(make: Callable[..., Any], args: tuple[Any, ...], requires_grad: bool) -> Any:
+    return make(*args).detach().requires_grad_(requires_grad)
+
+
+def _coo(indices: Any, values: Any, shape: tuple[int, ...], is_coalesced: bool) -> Any:
+    return torch.sparse_coo_tensor(
+        indices, values, shape, is_coalesced=is_coalesced, check_invariants=False
+    )
+
+
+def _compressed(starts: Any, indices: Any, values: Any, shape: tuple[int, ...], layout: Any) -> Any:
+    return torch.sparse_compressed_tensor(
+        starts, indices, values, shape, layout=layout, check_invariants=False
+    )
+
+
+def _reduce_script(script: Any) -> Any:
+    return _load_script, (script.save_to_buffer(),)
+
+
+def _load_script(saved: bytes) -> Any:
+    return torch.jit.load(io.BytesIO(saved))

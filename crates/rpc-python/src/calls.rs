@@ -1,0 +1,224 @@
+//! Making a call, and getting its result to a caller that waits or to a future.
+
+use std::borrow::Cow;
+use std::sync::Arc;
+use std::task::{Wake, Waker};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use pyo3::prelude::*;
+use pyo3::{IntoPyObjectExt, intern};
+use rpc_core::binding::{self, Chore, Raw};
+use rpc_core::{Call, CallError, Reply};
+
+use crate::codec::{self, Dialect, Outgoing};
+use crate::completers::Task;
+use crate::errors;
+use crate::interpreter::{self, check_signals, python};
+use crate::tensor::on_own_streams;
+use crate::worker::Worker;
+
+/// A call that is ready to be sent.
+pub(crate) struct Request<'py> {
+    /// The function of the callee's agent.
+    function: Cow<'static, str>,
+    arguments: Outgoing<'py>,
+    subject: Subject,
+}
+
+/// What reading a call's outcome needs.
+struct Subject {
+    worker: Arc<Worker>,
+    /// What the user asked for, for errors.
+    callee: Py<PyAny>,
+    dialect: Dialect,
+    timeout: Duration,
+}
+
+impl<'py> Request<'py> {
+    #[inline]
+    pub(crate) fn new(
+        worker: &Arc<Worker>,
+        (function, dialect): (impl Into<Cow<'static, str>>, Dialect),
+        callee: Bound<'py, PyAny>,
+        arguments: impl IntoPyObjectExt<'py>,
+        timeout: f64,
+    ) -> PyResult<Self> {
+        Ok(Self {
+            function: function.into(),
+            arguments: codec::encode(worker, &arguments.into_bound_py_any(callee.py())?, dialect)?,
+            subject: Subject {
+                worker: worker.clone(),
+                callee: callee.unbind(),
+                dialect,
+                timeout: worker.timeout(timeout)?,
+            },
+        })
+    }
+
+    #[inline]
+    fn send<T: Send>(self, send: impl FnOnce(Call<Raw>) -> T + Send) -> (T, Subject) {
+        let (function, timeout) = (self.function, self.subject.timeout);
+        let sent = (self.arguments).send(|raw| send(binding::call(function, raw).timeout(timeout)));
+        (sent, self.subject)
+    }
+
+    /// For a call whose result stays with the callee.
+    pub(crate) fn keep<T: Send>(self, send: impl FnOnce(Call<Raw>, Duration) -> T + Send) -> T {
+        let timeout = self.subject.timeout;
+        self.send(|call| send(call, timeout)).0
+    }
+
+    #[inline]
+    pub(crate) fn wait(
+        self,
+        py: Python<'py>,
+        send: impl FnOnce(Call<Raw>) -> Reply<Raw> + Send,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let (mut reply, subject) = self.send(send);
+        let outcome = py.detach(|| reply.wait_raw(&mut check_signals))?;
+        subject.read(py, outcome)
+    }
+
+    /// Completes `future` with the result.
+    pub(crate) fn start(
+        self,
+        future: Bound<'py, PyAny>,
+        send: impl FnOnce(Call<Raw>) -> Reply<Raw> + Send,
+    ) -> Pending {
+        let chore = Chore::new(&self.subject.worker.agent);
+        let (reply, subject) = self.send(send);
+        binding::leave_pool();
+        let promise = Arc::new(Promise {
+            worker: subject.worker.clone(),
+            open: Mutex::default(),
+        });
+        promise.watch(Open {
+            reply,
+            outcome: None,
+            subject,
+            future: future.unbind(),
+            _chore: chore,
+        });
+        Pending(promise)
+    }
+}
+
+impl Subject {
+    #[inline]
+    fn read<'py>(
+        &self,
+        py: Python<'py>,
+        outcome: Result<Raw, CallError>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        match outcome {
+            Ok(raw) => codec::decode(py, &self.worker, raw, self.dialect),
+            Err(error) => {
+                let name = python!(py, "tensor_rpc._names", "describe")?.call1((&self.callee,))?;
+                Err(errors::of_call(&error, name.extract()?, self.timeout))
+            }
+        }
+    }
+}
+
+/// Until its reply has come, that holds it through its waker.
+struct Promise {
+    worker: Arc<Worker>,
+    /// Whoever takes this completes the future.
+    open: Mutex<Option<Open>>,
+}
+
+struct Open {
+    reply: Reply<Raw>,
+    /// If the reply has given it out already.
+    outcome: Option<Result<Raw, CallError>>,
+    subject: Subject,
+    future: Py<PyAny>,
+    _chore: Chore,
+}
+
+impl Promise {
+    /// Leaves the future to the completers.
+    fn watch(self: &Arc<Self>, open: Open) {
+        let mut place = self.open.lock();
+        let open = place.insert(open);
+        open.outcome = open.reply.poll_raw(&self.clone().into());
+        if open.outcome.is_some() {
+            self.clone().wake();
+        }
+    }
+}
+
+impl Wake for Promise {
+    fn wake(self: Arc<Self>) {
+        self.worker.completers.clone().push(self);
+    }
+}
+
+impl Task for Promise {
+    fn is_due(&self) -> bool {
+        // Its holder may be about to wake it, which takes the lock that this is asked under.
+        self.open.try_lock().is_none_or(|open| open.is_some())
+    }
+
+    fn run(&self, py: Python<'_>) {
+        let Some(mut open) = self.open.lock().take() else {
+            return;
+        };
+        let outcome = open
+            .outcome
+            .take()
+            .or_else(|| open.reply.poll_raw(Waker::noop()));
+        let outcome = outcome.expect("it is woken once its reply has come");
+        if let Err(error) = on_own_streams(py, &self.worker, || open.complete(py, outcome)) {
+            error.write_unraisable(py, None);
+        }
+    }
+}
+
+impl Open {
+    fn complete(self, py: Python<'_>, outcome: Result<Raw, CallError>) -> PyResult<()> {
+        let future = self.future.bind(py);
+        match self.subject.read(py, outcome) {
+            Ok(result) => interpreter::call(
+                python!(py, "tensor_rpc._futures", "set_result")?,
+                (future, result),
+            ),
+            Err(error) => interpreter::call(
+                &future.getattr(intern!(py, "_fail"))?,
+                (error.into_value(py),),
+            ),
+        }
+        .map(drop)
+    }
+}
+
+/// A call whose future may not be complete yet.
+#[pyclass(frozen, module = "tensor_rpc._native")]
+pub(crate) struct Pending(Arc<Promise>);
+
+#[pymethods]
+impl Pending {
+    /// Waits for the reply and completes the future on this thread, unless another has taken that on.
+    fn complete_here(&self, py: Python<'_>) -> PyResult<bool> {
+        let open =
+            (!binding::is_inherited(&self.0.worker.agent)).then(|| self.0.open.lock().take());
+        let Some(mut open) =
+            open.ok_or_else(|| errors::runtime(rpc_core::CallErrorKind::Forked))?
+        else {
+            return Ok(false);
+        };
+        let outcome = match open.outcome.take() {
+            Some(outcome) => Ok(outcome),
+            None if open.reply.is_ready() => open.reply.wait_raw(&mut || Ok(())),
+            None => py.detach(|| open.reply.wait_raw(&mut check_signals)),
+        };
+        match outcome {
+            Ok(outcome) => open.complete(py, outcome).map(|()| true),
+            Err(interruption) => {
+                self.0.watch(open);
+                Err(interruption)
+            }
+        }
+    }
+}

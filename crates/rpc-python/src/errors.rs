@@ -1,0 +1,74 @@
+//! The agent's errors as Python's, in the words that programs written for PyTorch look for.
+
+use std::fmt::Display;
+use std::time::Duration;
+
+use pyo3::PyErr;
+use pyo3::exceptions::{PyRuntimeError, PyValueError};
+use rpc_core::store::RosterError;
+use rpc_core::{CallError, CallErrorKind, JoinError};
+
+pub(crate) fn runtime(error: impl Display) -> PyErr {
+    PyRuntimeError::new_err(error.to_string())
+}
+
+/// `function` is the user's name for what was called.
+#[cold]
+pub(crate) fn of_call(error: &CallError, function: &str, timeout: Duration) -> PyErr {
+    let peer = error.peer();
+    let ran = if error.may_have_run() {
+        "may have run"
+    } else {
+        "did not run"
+    };
+    runtime(match error.kind() {
+        CallErrorKind::TimedOut => format!(
+            "RPC ran for more than set timeout ({} ms): {function} on {peer:?} {ran}",
+            timeout.as_millis()
+        ),
+        CallErrorKind::NotMade { cause, worker, .. } => match **cause {
+            CallErrorKind::TimedOut => format!(
+                "RRef creation via rpc.remote() timed out: the RPC ran for more than its timeout on {worker:?}"
+            ),
+            _ => format!(
+                "RRef creation on {worker:?} failed: {}",
+                in_python_terms(cause)
+            ),
+        },
+        kind => format!(
+            "{function} on {peer:?} failed, and {ran}: {}",
+            in_python_terms(kind)
+        ),
+    })
+}
+
+fn in_python_terms(text: impl Display) -> String {
+    (text.to_string())
+        .replace(
+            "AgentBuilder::device_map",
+            "TensorPipeRpcBackendOptions.set_device_map",
+        )
+        .replace(
+            "AgentBuilder::devices",
+            "TensorPipeRpcBackendOptions.set_devices",
+        )
+}
+
+pub(crate) fn of_join(error: JoinError) -> PyErr {
+    match error {
+        JoinError::Setting { .. } | JoinError::Devices { .. } => {
+            PyValueError::new_err(in_python_terms(error))
+        }
+        JoinError::Disagreement { .. } => runtime(
+            "RPC group mixes statically and dynamically initialized members which is not supported. \
+             Give every worker a world_size, or none",
+        ),
+        JoinError::Roster(RosterError::NameClash { .. }) => {
+            runtime(format_args!("RPC worker name is not unique: {error}"))
+        }
+        JoinError::Roster(RosterError::IdClash { .. }) => {
+            runtime(format_args!("RPC worker rank is not unique: {error}"))
+        }
+        error => runtime(error),
+    }
+}

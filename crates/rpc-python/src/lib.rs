@@ -1,0 +1,35 @@
+//! The native part of the `tensor_rpc` package: rpc-core's agent, as Python objects.
+
+// Each module uses only those above it.
+mod interpreter;
+
+mod completers;
+mod errors;
+mod worker;
+
+mod tensor;
+
+mod codec;
+
+mod calls;
+mod reference;
+mod serve;
+mod store;
+
+mod agent;
+mod join;
+
+/// What the package's Python modules are built on. Nothing here is public.
+#[pyo3::pymodule(gil_used = true)]
+mod _native {
+    #[pymodule_export]
+    use crate::{
+        agent::Agent,
+        calls::Pending,
+        interpreter::{forked, leave_interpreter},
+        join::{check_name, interface_address, join},
+        reference::Reference,
+        serve::{Postponed, expose},
+        tensor::is_plain,
+    };
+}

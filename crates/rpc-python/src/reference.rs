@@ -1,0 +1,183 @@
+//! References to Python values.
+
+use std::sync::Arc;
+use std::task::{Context, Poll, Waker};
+
+use pyo3::prelude::*;
+use pyo3::types::{PyDict, PyTuple};
+use rpc_core::RRef;
+use rpc_core::binding;
+
+use crate::calls::{Pending, Request};
+use crate::codec::{self, Dialect};
+use crate::errors;
+use crate::interpreter::{self, check_signals, python};
+use crate::serve::{FETCH, METHOD};
+use crate::worker::Worker;
+
+/// What its owner keeps for a reference.
+pub(crate) struct Kept(Option<Contents>);
+
+struct Contents {
+    /// The value, or the report of the exception that making it raised.
+    outcome: Result<Py<PyAny>, Py<PyAny>>,
+    /// With devices: where torch's streams were when it was made.
+    marks: Option<Py<PyAny>>,
+}
+
+impl Kept {
+    pub(crate) fn new(
+        py: Python<'_>,
+        worker: &Worker,
+        outcome: Result<Bound<'_, PyAny>, Bound<'_, PyAny>>,
+    ) -> PyResult<Self> {
+        let mark = || {
+            python!(py, "tensor_rpc._cuda", "mark")?
+                .call0()
+                .map(Bound::unbind)
+        };
+        Ok(Self(Some(Contents {
+            outcome: outcome.map(Bound::unbind).map_err(Bound::unbind),
+            marks: worker.has_devices.then(mark).transpose()?,
+        })))
+    }
+
+    /// Torch's current streams follow the value from here on.
+    pub(crate) fn open<'py>(
+        &self,
+        py: Python<'py>,
+    ) -> PyResult<Result<Bound<'py, PyAny>, Bound<'py, PyAny>>> {
+        let Contents { outcome, marks } = self.0.as_ref().expect("taken only to be dropped");
+        if let Some(marks) = marks {
+            python!(py, "tensor_rpc._cuda", "follow")?.call1((marks,))?;
+        }
+        let bind = |object: &Py<PyAny>| object.bind(py).clone();
+        Ok(outcome.as_ref().map(bind).map_err(bind))
+    }
+}
+
+/// Without the GIL, the value would live on until some later call.
+impl Drop for Kept {
+    fn drop(&mut self) {
+        let contents = self.0.take();
+        interpreter::attach(|_| drop(contents));
+    }
+}
+
+/// The inside of an `RRef`.
+#[pyclass(frozen, module = "tensor_rpc._native")]
+pub(crate) struct Reference {
+    pub(crate) rref: RRef<Kept>,
+    worker: Arc<Worker>,
+    _token: Arc<()>,
+}
+
+impl Reference {
+    pub(crate) fn new(worker: &Arc<Worker>, rref: RRef<Kept>) -> Self {
+        Self {
+            rref,
+            worker: worker.clone(),
+            _token: worker.token.clone(),
+        }
+    }
+
+    /// `method` is a name, a function that takes the value first, or `None` for the value itself.
+    fn request<'py>(
+        &self,
+        method: Bound<'py, PyAny>,
+        args: Bound<'py, PyTuple>,
+        kwargs: Option<Bound<'py, PyDict>>,
+        timeout: f64,
+    ) -> PyResult<Request<'py>> {
+        let function = (
+            if method.is_none() { FETCH } else { METHOD },
+            Dialect::Python,
+        );
+        Request::new(
+            &self.worker,
+            function,
+            method.clone(),
+            (method, args, kwargs),
+            timeout,
+        )
+    }
+}
+
+#[pymethods]
+impl Reference {
+    #[getter]
+    fn owner(&self) -> (&str, u32) {
+        (self.rref.owner().name(), self.rref.owner().id().0)
+    }
+
+    #[getter]
+    fn is_owner(&self) -> bool {
+        self.rref.is_owner()
+    }
+
+    /// Whether its agent has shut down.
+    #[getter]
+    fn is_deleted(&self) -> bool {
+        binding::is_stopped(&self.worker.agent)
+    }
+
+    #[getter]
+    fn name(&self) -> (u32, u64) {
+        binding::name_of(&self.rref)
+    }
+
+    /// On the owner: the value itself, once it has been made.
+    fn local<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        let mut local = Box::pin(self.rref.local());
+        let local = match local.as_mut().poll(&mut Context::from_waker(Waker::noop())) {
+            Poll::Ready(local) => local,
+            Poll::Pending => py.detach(|| binding::block_on_while(local, &mut check_signals))?,
+        };
+        let kept = local
+            .map_err(|error| errors::of_call(&error, "RRef.local_value()", Default::default()))?;
+        kept.open(py)?.map_err(|report| codec::raised(&report))
+    }
+
+    fn call<'py>(
+        &self,
+        method: Bound<'py, PyAny>,
+        args: Bound<'py, PyTuple>,
+        kwargs: Option<Bound<'py, PyDict>>,
+        timeout: f64,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let py = method.py();
+        self.request(method, args, kwargs, timeout)?
+            .wait(py, |call| self.rref.call(call))
+    }
+
+    fn start<'py>(
+        &self,
+        future: Bound<'py, PyAny>,
+        method: Bound<'py, PyAny>,
+        args: Bound<'py, PyTuple>,
+        kwargs: Option<Bound<'py, PyDict>>,
+        timeout: f64,
+    ) -> PyResult<Pending> {
+        Ok(self
+            .request(method, args, kwargs, timeout)?
+            .start(future, |call| self.rref.call(call)))
+    }
+
+    fn remote<'py>(
+        &self,
+        method: Bound<'py, PyAny>,
+        args: Bound<'py, PyTuple>,
+        kwargs: Option<Bound<'py, PyDict>>,
+        timeout: f64,
+    ) -> PyResult<Self> {
+        let request = self.request(method, args, kwargs, timeout)?;
+        let rref = request.keep(|call, timeout| {
+            self.rref
+                .with()
+                .timeout(timeout)
+                .remote()
+                .call(call.returning())
+        });
+        Ok(Self::new(&self.worker, rref))
+    }
+}

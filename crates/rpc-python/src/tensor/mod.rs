@@ -1,0 +1,59 @@
+//! Torch's tensors and NumPy's arrays as rpc-core's tensors, and back, with no copy on the host.
+
+mod cuda;
+mod dlpack;
+mod export;
+mod import;
+mod numpy;
+
+use pyo3::prelude::*;
+use rpc_core::{DType, Device};
+use smallvec::SmallVec;
+
+pub(crate) use self::cuda::on_own_streams;
+pub(crate) use self::export::{Exports, Loan, Source};
+pub(crate) use self::import::Imports;
+use crate::interpreter::python;
+
+type Dims = SmallVec<usize, 4>;
+
+/// Where another library's elements lie.
+struct Span {
+    /// Of the first element.
+    address: usize,
+    device: Device,
+    dtype: DType,
+    shape: Dims,
+    /// In elements.
+    strides: Dims,
+}
+
+impl Span {
+    /// In bytes, from the first element to the end of the last.
+    fn len(&self) -> usize {
+        if self.shape.contains(&0) {
+            return 0;
+        }
+        let steps = self.shape.iter().zip(&self.strides);
+        (1 + steps
+            .map(|(size, stride)| (size - 1) * stride)
+            .sum::<usize>())
+            * self.dtype.size()
+    }
+
+    fn is_usable(&self) -> bool {
+        self.len() == 0 || self.address != 0 && self.address.is_multiple_of(self.dtype.size())
+    }
+}
+
+/// `torch.Tensor`, or `None` without torch.
+#[inline]
+fn torch_class(py: Python<'_>) -> PyResult<&Bound<'_, PyAny>> {
+    python!(py, "tensor_rpc._torch", "Tensor")
+}
+
+/// Whether a tensor or an array can travel as it is, beside a pickle.
+#[pyfunction]
+pub(crate) fn is_plain(object: &Bound<'_, PyAny>) -> PyResult<bool> {
+    Ok(Source::of(object)?.is_some())
+}
