@@ -13,20 +13,25 @@ pub use crate::call::{Duty, block_on_while, leave_pool};
 pub use crate::peer::ReferenceCounts;
 pub use crate::wire::Raw;
 
-use crate::call::{self, Hold, Hub, Mode};
-use crate::{Agent, AgentBuilder, Call, RRef, WorkerInfo};
+use crate::call::{self, Handler, Hold, Hub, Mode};
+use crate::{Agent, AgentBuilder, Call, DeviceMap, RRef, ToWorker, WorkerInfo};
 
 /// Serves calls to `name` in every agent of this process. False if a function has that name already.
 ///
 /// The handler runs as a plain function does. Once its call has come it has no deadline, and it runs
 /// even if the caller has given up.
 pub fn serve(name: &str, handler: fn(Duty, Raw)) -> bool {
-    call::add_function(name, None, handler)
+    call::add_function(name, None, Handler::Bound(handler))
 }
 
 /// As [`serve`], for a method that shares the value behind a reference with others.
 pub fn serve_method(name: &str, handler: fn(Duty, Raw)) -> bool {
-    call::add_function(name, Some(Mode::Shared), handler)
+    call::add_function(name, Some(Mode::Shared), Handler::Bound(handler))
+}
+
+/// As [`serve`], for the binding's own traffic, which must not wait for a place among the `handler_threads`.
+pub fn serve_unpooled(name: &str, handler: fn(Duty, Raw)) -> bool {
+    call::add_function(name, None, Handler::Unpooled(handler))
 }
 
 /// A call that waits for no batch, as its caller may not be back soon.
@@ -35,6 +40,18 @@ pub fn call(function: impl Into<Cow<'static, str>>, arguments: Raw) -> Call<Raw>
     let mut call = Call::encoded(function.into(), Ok(arguments.0));
     call.options.prompt = true;
     call
+}
+
+/// Lets a socket read the call's foreign tensors in place, after the call has been made. The caller must
+/// leave them alone until the call has ended, and their owners may be dropped on any thread.
+pub fn lend(mut call: Call<Raw>) -> Call<Raw> {
+    call.options.lends = true;
+    call
+}
+
+/// The map by which the results of a worker's calls go back to it.
+pub fn map_back(agent: &Agent, to: &WorkerInfo) -> Option<DeviceMap> {
+    Some(agent.hub().assignment(to.to_worker())?.from.inverse())
 }
 
 impl Raw {

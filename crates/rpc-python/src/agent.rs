@@ -9,12 +9,13 @@ use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyString, PyTuple};
 use rpc_core::{ShutdownError, WorkerInfo, binding};
 
-use crate::calls::{Pending, Request};
+use crate::calls::{Address, Pending, Request};
 use crate::codec::{self, Dialect};
+use crate::contexts::Contexts;
 use crate::errors::runtime;
 use crate::interpreter::{check_signals, python};
 use crate::reference::{Kept, Reference};
-use crate::serve::{CALL, MAKE};
+use crate::serve::{CALL, MAKE, QUICK_CONTROL, SLOW_CONTROL};
 use crate::worker::{LANGUAGE, Worker};
 
 type Object<'py> = Bound<'py, PyAny>;
@@ -31,7 +32,7 @@ impl Agent {
     #[inline]
     fn request<'py>(
         &self,
-        function: &'static str,
+        mut address: Address<'_>,
         func: Object<'py>,
         (args, kwargs): (Option<Object<'py>>, Option<Object<'py>>),
         timeout: f64,
@@ -47,14 +48,15 @@ impl Agent {
         };
         let kwargs = kwargs.filter(|kwargs| !kwargs.is_empty().is_ok_and(|is_empty| is_empty));
         if let Ok(name) = func.cast::<PyString>() {
-            if kwargs.is_some() || function == MAKE {
+            if kwargs.is_some() || address.function == MAKE {
                 let why = "a function that is called by name takes no kwargs, and gives no RRef";
                 return Err(PyTypeError::new_err(why));
             }
-            let function = (name.to_str()?.to_owned(), Dialect::Rust);
+            (address.function, address.dialect) = (name.to_str()?.to_owned().into(), Dialect::Rust);
+            address.is_recorded = false;
             return Request::new(
                 &self.0,
-                function,
+                address,
                 func,
                 Some(args).filter(|args| !args.is_empty()),
                 timeout,
@@ -67,13 +69,21 @@ impl Agent {
             true => func.clone(),
             false => python!(py, "tensor_rpc._names", "name_or_self")?.call1((&func,))?,
         };
-        Request::new(
-            &self.0,
-            (function, Dialect::Python),
-            func,
-            (callee, args, kwargs),
-            timeout,
-        )
+        Request::new(&self.0, address, func, (callee, args, kwargs), timeout)
+    }
+
+    /// A call of distributed autograd's own. It is in no context, and has no timeout.
+    fn control<'py>(
+        &self,
+        (to, function): (&WorkerInfo, &'static str),
+        func: Object<'py>,
+        args: Object<'py>,
+    ) -> PyResult<Request<'py>> {
+        let address = Address {
+            is_recorded: false,
+            ..Address::python(to, function)
+        };
+        self.request(address, func, (Some(args), None), 0.0)
     }
 }
 
@@ -178,8 +188,8 @@ impl Agent {
         timeout: f64,
     ) -> PyResult<Object<'py>> {
         let (py, to) = (to.py(), self.0.find(&to)?);
-        self.request(CALL, func, (args, kwargs), timeout)?
-            .wait(py, |call| self.0.agent.call(to, call))
+        self.request(Address::python(&to, CALL), func, (args, kwargs), timeout)?
+            .wait(py, |call| self.0.agent.call(&to, call))
     }
 
     fn start<'py>(
@@ -191,11 +201,9 @@ impl Agent {
         kwargs: Option<Object<'py>>,
         timeout: f64,
     ) -> PyResult<Pending> {
-        let (to, request) = (
-            self.0.find(&to)?,
-            self.request(CALL, func, (args, kwargs), timeout)?,
-        );
-        Ok(request.start(future, |call| self.0.agent.call(to, call)))
+        let to = self.0.find(&to)?;
+        let request = self.request(Address::python(&to, CALL), func, (args, kwargs), timeout)?;
+        Ok(request.start(future, |call| self.0.agent.call(&to, call)))
     }
 
     fn remote<'py>(
@@ -206,12 +214,56 @@ impl Agent {
         kwargs: Option<Object<'py>>,
         timeout: f64,
     ) -> PyResult<Reference> {
-        let (to, request) = (
-            self.0.find(&to)?,
-            self.request(MAKE, func, (args, kwargs), timeout)?,
-        );
-        let rref = request.keep(|call, _| self.0.agent.remote(to, call.returning()));
+        let to = self.0.find(&to)?;
+        let request = self.request(Address::python(&to, MAKE), func, (args, kwargs), timeout)?;
+        let rref = request.leave(|call, _| self.0.agent.remote(&to, call.returning()));
         Ok(Reference::new(&self.0, rref))
+    }
+
+    /// For a quick function of distributed autograd's. With `by_map_back`, the result comes as that
+    /// worker's own arguments would.
+    fn ask<'py>(
+        &self,
+        to: Object<'py>,
+        func: Object<'py>,
+        args: Object<'py>,
+        by_map_back: bool,
+    ) -> PyResult<Object<'py>> {
+        let (py, to, agent) = (to.py(), self.0.find(&to)?, &self.0.agent);
+        let map = (by_map_back && self.0.has_devices)
+            .then(|| binding::map_back(agent, &to))
+            .flatten();
+        self.control((&to, QUICK_CONTROL), func, args)?
+            .wait(py, |call| match map {
+                Some(map) => agent.call(&to, call.device_map(map)),
+                None => agent.call(&to, call),
+            })
+    }
+
+    /// As `ask`, with no wait for a result.
+    fn tell<'py>(&self, to: Object<'py>, func: Object<'py>, args: Object<'py>) -> PyResult<()> {
+        let to = self.0.find(&to)?;
+        let request = self.control((&to, QUICK_CONTROL), func, args)?;
+        request.leave(|call, _| self.0.agent.call(&to, call).detach());
+        Ok(())
+    }
+
+    /// For a slow function of distributed autograd's.
+    fn order<'py>(
+        &self,
+        future: Object<'py>,
+        to: Object<'py>,
+        func: Object<'py>,
+        args: Object<'py>,
+    ) -> PyResult<Pending> {
+        let to = self.0.find(&to)?;
+        let request = self.control((&to, SLOW_CONTROL), func, args)?;
+        Ok(request.start(future, |call| self.0.agent.call(&to, call)))
+    }
+
+    #[getter]
+    fn contexts(&self) -> Contexts {
+        self.0.contexts.clone()
     }
 
     /// A reference to a value of this worker's.
@@ -234,8 +286,8 @@ impl Agent {
             .group(&names)
             .map_err(runtime)?
             .timeout(self.0.timeout(timeout)?);
-        let round =
-            codec::encode(&self.0, &value, Dialect::Python)?.send(|raw| group.all_gather(raw));
+        let (round, _) = codec::encode(&self.0, &value, Dialect::Python, None)?
+            .send(|raw| group.all_gather(raw));
         let sending = start.elapsed();
         let values = py.detach(|| binding::block_on_while(round, &mut check_signals))?;
         let (gathered, start) = (PyDict::new(py), Instant::now());
@@ -261,5 +313,6 @@ impl Agent {
 
     fn shutdown_now(&self, py: Python<'_>) {
         py.detach(|| self.0.agent.shutdown_now_blocking());
+        self.0.contexts.clear();
     }
 }

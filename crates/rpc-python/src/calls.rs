@@ -9,13 +9,14 @@ use parking_lot::Mutex;
 use pyo3::prelude::*;
 use pyo3::{IntoPyObjectExt, intern};
 use rpc_core::binding::{self, Chore, Raw};
-use rpc_core::{Call, CallError, Reply};
+use rpc_core::{Call, CallError, Reply, WorkerInfo};
 
 use crate::codec::{self, Dialect, Outgoing};
 use crate::completers::Task;
+use crate::contexts::{self, Scope};
 use crate::errors;
 use crate::interpreter::{self, check_signals, python};
-use crate::tensor::on_own_streams;
+use crate::tensor::{Loan, on_own_streams};
 use crate::worker::Worker;
 
 /// A call that is ready to be sent.
@@ -23,7 +24,31 @@ pub(crate) struct Request<'py> {
     /// The function of the callee's agent.
     function: Cow<'static, str>,
     arguments: Outgoing<'py>,
+    /// What the call's metadata must say of the autograd context, if anything.
+    context: Option<String>,
     subject: Subject,
+}
+
+/// Where a call goes, and how it is written.
+pub(crate) struct Address<'a> {
+    pub(crate) to: &'a WorkerInfo,
+    pub(crate) function: Cow<'static, str>,
+    pub(crate) dialect: Dialect,
+    /// Whether it takes part in this thread's autograd context.
+    pub(crate) is_recorded: bool,
+}
+
+impl<'a> Address<'a> {
+    /// For one of the functions of `serve`.
+    #[inline]
+    pub(crate) fn python(to: &'a WorkerInfo, function: &'static str) -> Self {
+        Self {
+            to,
+            function: function.into(),
+            dialect: Dialect::Python,
+            is_recorded: true,
+        }
+    }
 }
 
 /// What reading a call's outcome needs.
@@ -33,40 +58,65 @@ struct Subject {
     callee: Py<PyAny>,
     dialect: Dialect,
     timeout: Duration,
+    /// The autograd context, for callbacks.
+    context: Option<u64>,
 }
 
 impl<'py> Request<'py> {
     #[inline]
     pub(crate) fn new(
         worker: &Arc<Worker>,
-        (function, dialect): (impl Into<Cow<'static, str>>, Dialect),
+        address: Address<'_>,
         callee: Bound<'py, PyAny>,
         arguments: impl IntoPyObjectExt<'py>,
         timeout: f64,
     ) -> PyResult<Self> {
+        let (py, scope, to) = (callee.py(), Scope::current(), address.to.name());
+        let context = match scope.context.filter(|_| address.is_recorded) {
+            Some(id)
+                if python!(py, "torch", "is_grad_enabled")?
+                    .call0()?
+                    .is_truthy()? =>
+            {
+                worker.contexts.note_peer(id, to).then_some(id)
+            }
+            _ => None,
+        };
+        let (arguments, recording) = (
+            arguments.into_bound_py_any(py)?,
+            context.map(|id| (id, to, false)),
+        );
         Ok(Self {
-            function: function.into(),
-            arguments: codec::encode(worker, &arguments.into_bound_py_any(callee.py())?, dialect)?,
+            function: address.function,
+            arguments: codec::encode(worker, &arguments, address.dialect, recording)?,
+            context: scope.metadata(context),
             subject: Subject {
                 worker: worker.clone(),
                 callee: callee.unbind(),
-                dialect,
+                dialect: address.dialect,
                 timeout: worker.timeout(timeout)?,
+                context,
             },
         })
     }
 
     #[inline]
-    fn send<T: Send>(self, send: impl FnOnce(Call<Raw>) -> T + Send) -> (T, Subject) {
-        let (function, timeout) = (self.function, self.subject.timeout);
-        let sent = (self.arguments).send(|raw| send(binding::call(function, raw).timeout(timeout)));
+    fn send<T: Send>(self, send: impl FnOnce(Call<Raw>) -> T + Send) -> ((T, Loan<'py>), Subject) {
+        let sent = self.arguments.send(|raw| {
+            let call = binding::call(self.function, raw).timeout(self.subject.timeout);
+            send(match self.context {
+                Some(context) => call.metadata(contexts::METADATA, context),
+                None => call,
+            })
+        });
         (sent, self.subject)
     }
 
-    /// For a call whose result stays with the callee.
-    pub(crate) fn keep<T: Send>(self, send: impl FnOnce(Call<Raw>, Duration) -> T + Send) -> T {
+    /// For a call whose result does not come back. `send` is also given its timeout.
+    pub(crate) fn leave<T: Send>(self, send: impl FnOnce(Call<Raw>, Duration) -> T + Send) -> T {
         let timeout = self.subject.timeout;
-        self.send(|call| send(call, timeout)).0
+        let ((sent, _), _) = self.send(|call| send(call, timeout));
+        sent
     }
 
     #[inline]
@@ -75,8 +125,11 @@ impl<'py> Request<'py> {
         py: Python<'py>,
         send: impl FnOnce(Call<Raw>) -> Reply<Raw> + Send,
     ) -> PyResult<Bound<'py, PyAny>> {
-        let (mut reply, subject) = self.send(send);
-        let outcome = py.detach(|| reply.wait_raw(&mut check_signals))?;
+        let lends = self.arguments.is_large();
+        let ((mut reply, loan), subject) =
+            self.send(|call| send(if lends { binding::lend(call) } else { call }));
+        let outcome = py.detach(move || reply.wait_raw(&mut check_signals))?;
+        drop(loan);
         subject.read(py, outcome)
     }
 
@@ -87,7 +140,7 @@ impl<'py> Request<'py> {
         send: impl FnOnce(Call<Raw>) -> Reply<Raw> + Send,
     ) -> Pending {
         let chore = Chore::new(&self.subject.worker.agent);
-        let (reply, subject) = self.send(send);
+        let ((reply, _), subject) = self.send(send);
         binding::leave_pool();
         let promise = Arc::new(Promise {
             worker: subject.worker.clone(),
@@ -170,7 +223,10 @@ impl Task for Promise {
             .take()
             .or_else(|| open.reply.poll_raw(Waker::noop()));
         let outcome = outcome.expect("it is woken once its reply has come");
-        if let Err(error) = on_own_streams(py, &self.worker, || open.complete(py, outcome)) {
+        let scope = Scope::of_callback(open.subject.context);
+        if let Err(error) =
+            scope.enter(|| on_own_streams(py, &self.worker, || open.complete(py, outcome)))
+        {
             error.write_unraisable(py, None);
         }
     }

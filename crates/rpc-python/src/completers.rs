@@ -9,7 +9,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
-use pyo3::Python;
+use pyo3::prelude::*;
 
 use crate::interpreter;
 
@@ -24,6 +24,33 @@ pub(crate) trait Task: Send + Sync {
     fn is_due(&self) -> bool;
 
     fn run(&self, py: Python<'_>);
+}
+
+/// Keeps objects alive for a thread that must not take the GIL, and has them released with it.
+pub(crate) struct Keeper(Option<Arc<Released>>, Arc<Completers>);
+
+struct Released(#[expect(dead_code, reason = "held for its drop")] Vec<Py<PyAny>>);
+
+impl Keeper {
+    pub(crate) fn new(objects: Vec<Py<PyAny>>, completers: &Arc<Completers>) -> Self {
+        Self(Some(Arc::new(Released(objects))), completers.clone())
+    }
+}
+
+impl Drop for Keeper {
+    fn drop(&mut self) {
+        if let Some(released) = self.0.take() {
+            self.1.push(released);
+        }
+    }
+}
+
+impl Task for Released {
+    fn is_due(&self) -> bool {
+        true
+    }
+
+    fn run(&self, _: Python<'_>) {}
 }
 
 #[derive(Default)]

@@ -4,6 +4,7 @@
 mod interpreter;
 
 mod completers;
+mod contexts;
 mod errors;
 mod worker;
 
@@ -26,6 +27,7 @@ mod _native {
     use crate::{
         agent::Agent,
         calls::Pending,
+        contexts::{current_context, set_current_context},
         interpreter::{forked, leave_interpreter},
         join::{check_name, interface_address, join},
         reference::Reference,

@@ -8,8 +8,8 @@ use pyo3::types::{PyDict, PyTuple};
 use rpc_core::RRef;
 use rpc_core::binding;
 
-use crate::calls::{Pending, Request};
-use crate::codec::{self, Dialect};
+use crate::calls::{Address, Pending, Request};
+use crate::codec;
 use crate::errors;
 use crate::interpreter::{self, check_signals, python};
 use crate::serve::{FETCH, METHOD};
@@ -81,7 +81,7 @@ impl Reference {
         }
     }
 
-    /// `method` is a name, a function that takes the value first, or `None` for the value itself.
+    /// `method` is as `_serving.run_method` takes it.
     fn request<'py>(
         &self,
         method: Bound<'py, PyAny>,
@@ -89,13 +89,13 @@ impl Reference {
         kwargs: Option<Bound<'py, PyDict>>,
         timeout: f64,
     ) -> PyResult<Request<'py>> {
-        let function = (
+        let address = Address::python(
+            self.rref.owner(),
             if method.is_none() { FETCH } else { METHOD },
-            Dialect::Python,
         );
         Request::new(
             &self.worker,
-            function,
+            address,
             method.clone(),
             (method, args, kwargs),
             timeout,
@@ -171,7 +171,7 @@ impl Reference {
         timeout: f64,
     ) -> PyResult<Self> {
         let request = self.request(method, args, kwargs, timeout)?;
-        let rref = request.keep(|call, timeout| {
+        let rref = request.leave(|call, timeout| {
             self.rref
                 .with()
                 .timeout(timeout)

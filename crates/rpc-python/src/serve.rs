@@ -9,6 +9,7 @@ use rpc_core::CallErrorKind;
 use rpc_core::binding::{self, Duty, Raw};
 
 use crate::codec::{self, Dialect};
+use crate::contexts::Scope;
 use crate::interpreter::{self, python};
 use crate::reference::Kept;
 use crate::tensor::on_own_streams;
@@ -19,13 +20,22 @@ pub(crate) const CALL: &str = "python.call";
 pub(crate) const MAKE: &str = "python.make";
 pub(crate) const METHOD: &str = "python.method";
 pub(crate) const FETCH: &str = "python.fetch";
+/// These two are for distributed autograd's own calls.
+pub(crate) const QUICK_CONTROL: &str = "python.control";
+pub(crate) const SLOW_CONTROL: &str = "python.backward";
 
 pub(crate) fn register() {
     static ONCE: Once = Once::new();
     ONCE.call_once(|| {
-        for (function, method) in [(CALL, METHOD), (MAKE, FETCH)] {
-            binding::serve(function, |duty, raw| serve(duty, raw, Dialect::Python));
-            binding::serve_method(method, |duty, raw| serve(duty, raw, Dialect::Python));
+        let python = |duty, raw| serve(duty, raw, Dialect::Python);
+        for function in [CALL, MAKE] {
+            binding::serve(function, python);
+        }
+        for method in [METHOD, FETCH] {
+            binding::serve_method(method, python);
+        }
+        for control in [QUICK_CONTROL, SLOW_CONTROL] {
+            binding::serve_unpooled(control, python);
         }
     });
 }
@@ -53,18 +63,24 @@ struct Answer {
     duty: Duty,
     worker: Arc<Worker>,
     dialect: Dialect,
+    /// The call's autograd context.
+    context: Option<u64>,
 }
 
 #[inline]
 fn serve(duty: Duty, raw: Raw, dialect: Dialect) {
     let doorway = duty.context().state::<Doorway>().ok();
     if let Some(worker) = doorway.and_then(|doorway| doorway.wait().upgrade()) {
+        let scope = Scope::of_handler(&worker.contexts, duty.context());
         let answer = Answer {
             duty,
             worker: worker.clone(),
             dialect,
+            context: scope.context,
         };
-        interpreter::attach(|py| on_own_streams(py, &worker, || answer.run(py, raw)));
+        scope.enter(|| {
+            interpreter::attach(|py| on_own_streams(py, &worker, || answer.run(py, raw)))
+        });
     }
 }
 
@@ -117,12 +133,14 @@ impl Answer {
 
     #[inline]
     fn finish<'py>(self, py: Python<'py>, outcome: PyResult<Bound<'py, PyAny>>) {
+        let caller = self.duty.context().caller().name();
+        let recording = self.context.map(|context| (context, caller, true));
         let error = match outcome {
             Ok(value) if self.duty.keeps() && self.dialect == Dialect::Python => {
                 return self.keep(py, Ok(value));
             }
-            Ok(value) => match codec::encode(&self.worker, &value, self.dialect) {
-                Ok(result) => return result.send(|raw| self.duty.reply(raw)),
+            Ok(value) => match codec::encode(&self.worker, &value, self.dialect, recording) {
+                Ok(result) => return drop(result.send(|raw| self.duty.reply(raw))),
                 Err(error) => error,
             },
             Err(error) => error,
@@ -144,7 +162,7 @@ impl Answer {
             },
             Dialect::Python if self.duty.keeps() => self.keep(report.py(), Err(report)),
             Dialect::Python => match codec::encode_report(&self.worker, &report) {
-                Ok(report) => report.send(|raw| self.duty.reply(raw)),
+                Ok(report) => drop(report.send(|raw| self.duty.reply(raw))),
                 Err(error) => self.fail(error),
             },
         }

@@ -10,6 +10,7 @@ use pyo3::types::{PyInt, PyString};
 use rpc_core::{Agent, WorkerInfo};
 
 use crate::completers::Completers;
+use crate::contexts::Contexts;
 use crate::errors::runtime;
 use crate::interpreter::python;
 
@@ -20,6 +21,7 @@ const UNSET: f64 = -1.0;
 pub(crate) struct Worker {
     pub(crate) agent: Agent,
     pub(crate) completers: Arc<Completers>,
+    pub(crate) contexts: Contexts,
     pub(crate) has_devices: bool,
     /// Each reference that Python holds has a clone, so that they can be counted.
     pub(crate) token: Arc<()>,
@@ -47,6 +49,7 @@ impl Worker {
             has_devices: agent
                 .devices(agent.info())
                 .is_some_and(|devices| !devices.is_empty()),
+            contexts: Contexts::new(agent.info().id().0),
             agent,
             completers: Arc::default(),
             token: Arc::default(),

@@ -25,11 +25,13 @@ pub struct Function {
 }
 
 #[derive(Clone, Copy)]
-pub(super) enum Handler {
+pub(crate) enum Handler {
     Async(fn(&CallContext, Invocation) -> BoxFuture<'static, Finished>),
     Plain(fn(&CallContext, Invocation) -> Finished),
     /// A binding's. It runs as a plain one does, and answers by itself.
     Bound(fn(Duty, Raw)),
+    /// A binding's that needs no place in the pool.
+    Unpooled(fn(Duty, Raw)),
 }
 
 impl Function {
@@ -89,7 +91,7 @@ impl Entry {
 
     #[inline]
     pub(super) fn is_bound(&self) -> bool {
-        matches!(self.handler, Handler::Bound(_))
+        matches!(self.handler, Handler::Bound(_) | Handler::Unpooled(_))
     }
 
     #[inline]
@@ -159,11 +161,11 @@ pub(super) fn find(name: &[u8]) -> Option<&'static Entry> {
 /// Those that bindings have added. Finding one takes no lock, which a `fork` could leave held.
 static ADDED: boxcar::Vec<Entry> = boxcar::Vec::new();
 
-pub(crate) fn add_function(name: &str, mode: Option<Mode>, handler: fn(Duty, Raw)) -> bool {
+pub(crate) fn add_function(name: &str, mode: Option<Mode>, handler: Handler) -> bool {
     let is_new = find(name.as_bytes()).is_none();
     if is_new {
         let name = name.to_owned().leak();
-        ADDED.push(Entry::new(name, "a binding", mode, Handler::Bound(handler)));
+        ADDED.push(Entry::new(name, "a binding", mode, handler));
     }
     is_new
 }

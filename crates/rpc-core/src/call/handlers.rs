@@ -71,7 +71,7 @@ pub(super) enum Seat {
     None,
     /// With its depth, if it is a binding's.
     Plain(Option<u16>),
-    /// A plain one that has given up its place.
+    /// A plain one that has given up its place, or needs none.
     Aside(Option<u16>),
     Async,
 }
@@ -122,7 +122,7 @@ impl State {
         }
         loop {
             let job = self.jobs.pop_front()?;
-            if self.has_place() || !job.is_plain() {
+            if self.has_place() || !job.needs_place() {
                 return Some(job);
             }
             self.placeless.push_back(job);
@@ -317,7 +317,8 @@ impl Hub {
                 return Order::Refuse(job);
             }
             (false, false) if state.starting >= MOST_STARTING => return Order::Spawn(job),
-            (true, _) => Seat::Plain(job.crowd()),
+            (true, _) if job.needs_place() => Seat::Plain(job.crowd()),
+            (true, _) => Seat::Aside(None),
             (false, false) => Seat::Async,
             (false, true) => Seat::None,
         };

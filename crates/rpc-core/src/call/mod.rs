@@ -47,7 +47,7 @@ pub(crate) use context::{current_origin, lift_current_deadline};
 pub use courier::DevicePath;
 pub use duty::Duty;
 pub use function::Function;
-pub(crate) use function::{add_function, check_functions};
+pub(crate) use function::{Handler, add_function, check_functions};
 pub(crate) use hub::{Hub, Parts, States};
 pub use invocation::{Encodable, Finished, Invocation, Opaque, Probe, Returned, Scope, failed};
 pub(crate) use invocation::{encode, refuse};

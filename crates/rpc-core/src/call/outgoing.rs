@@ -166,6 +166,10 @@ impl Hub {
             drop(state);
             return Err(refusal);
         }
+        let has_socket = |session: &Arc<Session>| session.link.socket().is_some();
+        if options.lends && state.session.as_ref().is_some_and(has_socket) {
+            frame.lend();
+        }
         let others = state.outbox.len();
         let call = NewCall {
             at_once: frame.is_alone(),

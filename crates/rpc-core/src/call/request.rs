@@ -30,6 +30,8 @@ pub(crate) struct Options {
     pub(crate) outlasts: bool,
     /// Whether it waits for no batch.
     pub(crate) prompt: bool,
+    /// See [`crate::binding::lend`].
+    pub(crate) lends: bool,
     pub(crate) metadata: Metadata,
 }
 

@@ -51,10 +51,15 @@ impl Job {
         !matches!(self.function.handler, Handler::Async(_))
     }
 
-    /// Its depth, if it is a binding's.
+    #[inline]
+    pub(super) fn needs_place(&self) -> bool {
+        matches!(self.function.handler, Handler::Plain(_) | Handler::Bound(_))
+    }
+
+    /// Its depth, if it is a binding's and needs a place.
     #[inline]
     pub(super) fn crowd(&self) -> Option<u16> {
-        (self.function.is_bound()).then(|| self.responder.served().depth)
+        matches!(self.function.handler, Handler::Bound(_)).then(|| self.responder.served().depth)
     }
 
     /// Runs a plain handler to its end, or makes an async one's future. See [`Responder::send`].
@@ -75,7 +80,7 @@ impl Job {
                 .get_or_init(|| (epoch, device));
             access
         });
-        if let Handler::Bound(handler) = function.handler {
+        if let Handler::Bound(handler) | Handler::Unpooled(handler) = function.handler {
             // It chooses its own streams.
             let cx = responder.cx.clone();
             responder.started = true;
@@ -118,7 +123,7 @@ impl Job {
                 responder.send(finished.flatten(), batched);
                 None
             }
-            Handler::Bound(_) => unreachable!("it has been run above"),
+            Handler::Bound(_) | Handler::Unpooled(_) => unreachable!("it has been run above"),
         }
     }
 }

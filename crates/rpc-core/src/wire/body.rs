@@ -29,7 +29,7 @@ pub(crate) const MAX_ATTACHMENTS: usize = 4096;
 pub(crate) struct Attachment {
     pub(crate) storage: Storage,
     range: Range<usize>,
-    /// Whether the storage is a converter's, which may be kept and dropped anywhere though it is foreign.
+    /// Whether the storage may be kept, and dropped anywhere, though it is foreign.
     pub(super) lent: bool,
 }
 

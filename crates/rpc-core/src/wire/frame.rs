@@ -101,8 +101,13 @@ impl Frame {
             group: 0,
         };
         let mut frame = Self::pack(header, &Heading::default(), message, terms)?;
-        (frame.attachments.iter_mut()).for_each(|attachment| attachment.lent = true);
+        frame.lend();
         Ok(frame)
+    }
+
+    /// Lets the link keep the attachments as they are, foreign or not.
+    pub(crate) fn lend(&mut self) {
+        (self.attachments.iter_mut()).for_each(|attachment| attachment.lent = true);
     }
 
     /// A note of the plug-in for one kind of device.

@@ -1,6 +1,7 @@
 """Counts for tests and debugging, under PyTorch's names."""
 
 from . import _agent
+from ._torch import torch
 
 
 def _rref_context_get_debug_info() -> dict[str, str]:
@@ -14,4 +15,9 @@ def _rref_context_get_debug_info() -> dict[str, str]:
 
 
 def _get_debug_info() -> dict[str, str]:
-    return _rref_context_get_debug_info() | _agent.get_current().get_debug_info()
+    info = _rref_context_get_debug_info() | _agent.get_current().get_debug_info()
+    if torch is not None:
+        from . import autograd
+
+        info |= autograd._get_debug_info()
+    return info

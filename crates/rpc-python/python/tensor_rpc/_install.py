@@ -6,6 +6,7 @@ import sys
 from types import ModuleType
 from typing import Any
 
+from ._names import resolve
 from ._torch import torch
 
 # Our module for each of torch's.
@@ -15,6 +16,14 @@ _MODULES = {
         f"torch.distributed.rpc.{name}": f"tensor_rpc.{name}"
         for name in ("api", "backend_registry", "constants", "functions", "internal", "options")
     },
+    "torch.distributed.autograd": "tensor_rpc.autograd",
+    "torch.distributed.optim.optimizer": "tensor_rpc.optim",
+    "torch.distributed.nn.api.remote_module": "tensor_rpc.nn",
+}
+# The packages that offer a class of one of those as their own.
+_CLASSES = {
+    "torch.distributed.optim": "tensor_rpc.optim:DistributedOptimizer",
+    "torch.distributed.nn": "tensor_rpc.nn:RemoteModule",
 }
 # What libraries take from torch's extension module.
 _PRIVATE = "PyRRef", "WorkerInfo", "_get_current_rpc_agent", "_is_current_rpc_agent_set"
@@ -35,6 +44,8 @@ def install() -> None:
     )
     for name in _PRIVATE:
         setattr(private, name, getattr(sys.modules["tensor_rpc"], name))
+    for package, name in _CLASSES.items():
+        setattr(sys.modules[package], name.partition(":")[2], resolve(name))
     if replaced:
         _rebind(replaced)
     # A spawned process is given a pickle of this.
@@ -53,8 +64,16 @@ def _replace(name: str, ours: ModuleType, replaced: dict[int, tuple[Any, Any]]) 
                 replaced[id(old)] = old, new
     parent, _, attribute = name.rpartition(".")
     sys.modules[name] = ours
-    setattr(importlib.import_module(parent), attribute, ours)
+    setattr(_package(parent), attribute, ours)
     return ours
+
+
+def _package(name: str) -> ModuleType:
+    """One of torch's, or an empty one if it has gone with torch's RPC."""
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError:
+        return _replace(name, ModuleType(name), {})
 
 
 def _is_from(value: Any, package: str) -> bool:

@@ -45,4 +45,5 @@ def describe(callee: Any) -> str:
     if callee is None:
         return "RRef.to_here()"
     name = callee if isinstance(callee, str) else getattr(callee, "__qualname__", None)
+    name = name and name.rpartition(":")[2]
     return f"the call to {name or type(callee).__qualname__}"

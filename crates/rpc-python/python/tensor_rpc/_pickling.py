@@ -2,25 +2,40 @@
 
 from typing import Any
 
-from . import api, internal
+from . import _table, api, internal
+from ._torch import torch
+
+if torch is not None:
+    from .autograd import _boundary
+
+# A pickle, its table, and what distributed autograd has recorded of that.
+Packed = tuple[bytes, list[Any], Any]
 
 
-class _Foreign:
-    """The work of a pickler of the user's, whose table may hold any kind of tensor."""
+def pack(value: Any, recording: tuple[int, str, bool] | None) -> Packed:
+    token = _table.is_recorded.set(recording is not None)
+    try:
+        data, table = api._default_pickler.serialize(value)
+    finally:
+        _table.is_recorded.reset(token)
+    table = list(table)
+    return data, table, recording and _boundary.record_sent(table, *recording)
 
-    def __init__(self, pickled: tuple[bytes, list[Any]]) -> None:
-        self._pickled = pickled
+
+def unpack(packed: Packed) -> Any:
+    data, table, record = packed
+    if record:
+        _boundary.record_received(table, record)
+    return internal.deserialize(data, table)
+
+
+class _Nested:
+    def __init__(self, packed: Packed) -> None:
+        self._packed = packed
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return internal.deserialize, tuple(self._pickled)
+        return unpack, (self._packed,)
 
 
-def pack(value: Any) -> tuple[bytes, list[Any]]:
-    pickler = api._default_pickler
-    if pickler is not internal._internal_rpc_pickler:
-        value = _Foreign(pickler.serialize(value))
-    return internal.serialize(value)
-
-
-def unpack(pickled: tuple[bytes, list[Any]]) -> Any:
-    return internal.deserialize(*pickled)
+def nest(packed: Packed) -> Packed:
+    return *internal.serialize(_Nested(packed)), None

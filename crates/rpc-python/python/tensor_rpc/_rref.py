@@ -5,6 +5,8 @@ from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
 from . import _agent, _futures, _native, _table
+from ._names import name_or_self
+from ._torch import torch
 from ._workers import WorkerInfo
 from .constants import UNSET_RPC_TIMEOUT
 
@@ -73,23 +75,36 @@ class PyRRef(Generic[T]):
         """As `rpc_sync`, with a reference to each result."""
         return _Proxy(self._remote, timeout)
 
+    def backward(self, dist_autograd_ctx_id: int = -1, retain_graph: bool = False) -> None:
+        """Runs a backward pass from the value: in a context, or on the owner a local one."""
+        if self.is_owner():
+            _backward(self.local_value(), dist_autograd_ctx_id, retain_graph)
+        elif dist_autograd_ctx_id == -1:
+            raise RuntimeError("User RRefs require 'dist_autograd_ctx_id' to be specified")
+        else:
+            self._apply(_backward, dist_autograd_ctx_id, retain_graph, timeout=0)
+
+    def _apply(self, function: Callable[..., Any], *args: Any, timeout: float = UNSET_RPC_TIMEOUT) -> Any:
+        """Runs `function(value, *args)` on the owner."""
+        return self._reference.call(name_or_self(function), args, None, timeout)
+
     def _start(self, *request: Any) -> _futures.CallFuture[Any]:
         return _futures.start(self._reference.start, _agent.devices, *request)
 
     def _remote(self, method: str, args: Any, kwargs: Any, timeout: float) -> "PyRRef[Any]":
         # Nobody may ever read the result, so a wrong name is reported here.
         if method not in self._methods:
-            self._reference.call(_check_attribute, (method,), None, timeout)
+            self._apply(_check_attribute, method, timeout=timeout)
             self._methods |= {method}
         return around(self._reference.remote(method, args, kwargs, timeout))
 
     def _get_type(self, timeout: float = UNSET_RPC_TIMEOUT, blocking: bool = True) -> Any:
-        future = self._start(type, (), None, timeout)
+        future = self._start(name_or_self(type), (), None, timeout)
         return future.wait() if blocking else future
 
     def _get_future(self) -> _futures.CallFuture[None]:
         """Completes once the value has been made."""
-        return self._start(_ignore, (), None, 0)
+        return self._start(name_or_self(_ignore), (), None, 0)
 
     def _fork(self) -> _native.Reference:
         if self._reference.is_deleted:
@@ -142,6 +157,17 @@ def _call_method(
     call: Callable[..., Any], method: str, timeout: float, /, *args: Any, **kwargs: Any
 ) -> Any:
     return call(method, args, kwargs or None, timeout)
+
+
+def _backward(value: Any, context_id: int, retain_graph: bool) -> None:
+    from .autograd import backward
+
+    if not isinstance(value, torch.Tensor):
+        raise RuntimeError("RRef should contain a tensor for .backward()")
+    if context_id == -1:
+        value.backward(retain_graph=retain_graph)
+    else:
+        backward(context_id, [value], retain_graph)
 
 
 def _check_attribute(value: Any, name: str) -> None:

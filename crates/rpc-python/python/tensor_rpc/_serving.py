@@ -29,12 +29,14 @@ def run(request: Request) -> Any:
 
 
 def run_method(value: Any, request: Request) -> Any:
-    """The method is a name, a function that takes the value first, or `None` for the value."""
+    """The method is its name, a function that takes the value first, or `None` for the value."""
     method, args, kwargs = request
     if method is None:
         return value
     if type(method) is str:
-        return invoke(getattr(value, method), args, kwargs)
+        if ":" not in method:
+            return invoke(getattr(value, method), args, kwargs)
+        method = resolve(method)
     return invoke(method, (value, *args), kwargs)
 
 

@@ -6,6 +6,8 @@ from typing import Any
 # That of the pickle which is being written, and of the one which is being read.
 outgoing: ContextVar[list[Any] | None] = ContextVar("outgoing", default=None)
 incoming: ContextVar[list[Any]] = ContextVar("incoming")
+# Whether distributed autograd records the pickle, and so needs its tensors whole.
+is_recorded = ContextVar("is_recorded", default=False)
 
 
 def set_aside(entry: Any) -> tuple[Any, tuple[int]] | None:

@@ -2,6 +2,7 @@
 
 import copyreg
 import enum
+import functools
 import io
 import pickle
 import sys
@@ -9,6 +10,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from . import _serving, _table, _tensors
+from ._torch import Tensor
 
 # Programs may put others in their place, such as cloudpickle's.
 _pickler: Any = pickle.Pickler
@@ -31,6 +33,19 @@ class PythonUDF(NamedTuple):
     kwargs: Any
 
 
+@functools.cache
+def _recording(base: Any) -> Any:
+    """A pickler that sets aside every tensor which requires a gradient, whatever its class."""
+    inherited = getattr(base, "reducer_override", lambda self, value: NotImplemented)
+
+    def reducer_override(self: Any, value: Any) -> Any:
+        if isinstance(value, Tensor) and value.requires_grad:
+            return _table.set_aside(value)
+        return inherited(self, value)
+
+    return type("RecordingPickler", (base,), {"reducer_override": reducer_override})
+
+
 class _InternalRPCPickler:
     """Pickles a value, with its tensors, large arrays and references in a table beside it."""
 
@@ -51,7 +66,8 @@ class _InternalRPCPickler:
             return False
 
         file = io.BytesIO()
-        pickler = _pickler(file, 5, buffer_callback=is_in_band)
+        class_ = _recording(_pickler) if _table.is_recorded.get() else _pickler
+        pickler = class_(file, 5, buffer_callback=is_in_band)
         pickler.dispatch_table = copyreg.dispatch_table | self._dispatch_table
         token = _table.outgoing.set(table)
         try:

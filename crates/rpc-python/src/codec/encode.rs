@@ -35,7 +35,7 @@ impl From<PyErr> for Stop {
 impl From<Stop> for PyErr {
     fn from(stop: Stop) -> Self {
         match stop {
-            Stop::NotPlain => runtime("the pickler's table holds something other than tensors"),
+            Stop::NotPlain => runtime("a pickle's table holds what cannot be sent"),
             Stop::Failed(error) => error,
         }
     }
@@ -43,6 +43,8 @@ impl From<Stop> for PyErr {
 
 pub(super) struct Encoder<'py> {
     dialect: Dialect,
+    /// Whether a tensor that requires a gradient must go through the pickler, which records it.
+    is_recorded: bool,
     raw: Raw,
     exports: Exports<'py>,
     /// By address: the objects whose identity matters. A tensor has its extension, which may come again.
@@ -56,9 +58,11 @@ impl<'py> Encoder<'py> {
         worker: &Worker,
         value: &Bound<'py, PyAny>,
         form: Option<Form>,
+        is_recorded: bool,
     ) -> Result<Outgoing<'py>, Stop> {
         let mut encoder = Self {
             dialect: form.map_or(Dialect::Rust, |_| Dialect::Python),
+            is_recorded,
             raw: Raw::default(),
             exports: Exports::default(),
             seen: FxHashMap::default(),
@@ -68,9 +72,7 @@ impl<'py> Encoder<'py> {
         let Self {
             mut raw, exports, ..
         } = encoder;
-        // SAFETY: `Outgoing` gives the message only to a sender, and drops the loan after that.
-        #[allow(unsafe_code)]
-        let loan = unsafe { exports.lend(worker, raw.tensors()) }?;
+        let loan = exports.lend(worker, raw.tensors())?;
         Ok(Outgoing {
             py: value.py(),
             raw,
@@ -163,6 +165,7 @@ impl<'py> Encoder<'py> {
                 _ if !for_python => Raw::TENSOR,
                 None => extension::ARRAY,
                 Some(tensor) => match tensor.getattr(intern!(py, "requires_grad"))?.is_truthy()? {
+                    true if self.is_recorded => return Err(Stop::NotPlain),
                     true => extension::TENSOR_WITH_GRAD,
                     false => Raw::TENSOR,
                 },

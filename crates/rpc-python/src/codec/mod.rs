@@ -22,7 +22,6 @@ use crate::worker::Worker;
 
 /// rpc-core decodes nothing deeper.
 const MAX_DEPTH: usize = 128;
-/// From this size up, sending takes long enough to let other threads have the GIL.
 const SLOW_TO_SEND: usize = 256 << 10;
 
 /// The extension types that only Python reads. The first three hold the index of a tensor.
@@ -56,17 +55,26 @@ pub(crate) struct Outgoing<'py> {
     loan: Loan<'py>,
 }
 
-impl Outgoing<'_> {
-    /// `send` must be done with the tensors when it returns, as rpc-core's calls and replies are.
+impl<'py> Outgoing<'py> {
+    /// Whether sending takes long enough to let other threads have the GIL.
     #[inline]
-    pub(crate) fn send<T: Send>(self, send: impl FnOnce(Raw) -> T + Send) -> T {
-        let Self { py, raw, loan } = self;
-        match loan.bytes + raw.payload().len() < SLOW_TO_SEND {
-            true => send(raw),
-            false => py.detach(|| send(raw)),
+    pub(crate) fn is_large(&self) -> bool {
+        self.loan.bytes + self.raw.payload().len() >= SLOW_TO_SEND
+    }
+
+    /// The loan is for a sender that goes on reading the tensors.
+    #[inline]
+    pub(crate) fn send<T: Send>(self, send: impl FnOnce(Raw) -> T + Send) -> (T, Loan<'py>) {
+        let (is_large, Self { py, raw, loan }) = (self.is_large(), self);
+        match is_large {
+            false => (send(raw), loan),
+            true => (py.detach(|| send(raw)), loan),
         }
     }
 }
+
+/// The autograd context in which a message is sent, its receiver, and whether it is a reply.
+pub(crate) type Recording<'a> = (u64, &'a str, bool);
 
 /// Whether a pickler of the user's must see every value.
 #[inline]
@@ -87,19 +95,36 @@ pub(crate) fn encode<'py>(
     worker: &Worker,
     value: &Bound<'py, PyAny>,
     dialect: Dialect,
+    recording: Option<Recording<'_>>,
 ) -> PyResult<Outgoing<'py>> {
     let py = value.py();
     if dialect == Dialect::Rust {
-        return Ok(Encoder::encode(worker, value, None)?);
+        return Ok(Encoder::encode(worker, value, None, false)?);
     }
     if !has_custom_pickler(py)? {
-        match Encoder::encode(worker, value, Some(Form::Plain)) {
+        match Encoder::encode(worker, value, Some(Form::Plain), recording.is_some()) {
             Err(Stop::NotPlain) => {}
             encoded => return Ok(encoded?),
         }
     }
-    let pickled = interpreter::call(python!(py, "tensor_rpc._pickling", "pack")?, (value,))?;
-    Ok(Encoder::encode(worker, &pickled, Some(Form::Pickled))?)
+    let packed = interpreter::call(
+        python!(py, "tensor_rpc._pickling", "pack")?,
+        (value, recording),
+    )?;
+    match Encoder::encode(worker, &packed, Some(Form::Pickled), false) {
+        // A table can hold what only our own pickler takes apart, such as a sparse tensor.
+        Err(Stop::NotPlain) => {
+            let nested =
+                interpreter::call(python!(py, "tensor_rpc._pickling", "nest")?, (packed,))?;
+            Ok(Encoder::encode(
+                worker,
+                &nested,
+                Some(Form::Pickled),
+                false,
+            )?)
+        }
+        encoded => Ok(encoded?),
+    }
 }
 
 /// A message that raises the reported exception where it is decoded.
@@ -107,7 +132,7 @@ pub(crate) fn encode_report<'py>(
     worker: &Worker,
     report: &Bound<'py, PyAny>,
 ) -> PyResult<Outgoing<'py>> {
-    Ok(Encoder::encode(worker, report, Some(Form::Raised))?)
+    Ok(Encoder::encode(worker, report, Some(Form::Raised), false)?)
 }
 
 /// The exception that a report stands for.

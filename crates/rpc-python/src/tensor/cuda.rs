@@ -2,7 +2,6 @@
 #![allow(unsafe_code)]
 
 use std::ptr;
-use std::sync::Arc;
 
 use pyo3::intern;
 use pyo3::prelude::*;
@@ -10,7 +9,7 @@ use rpc_core::{DType, Device, Storage, Tensor};
 use rpc_cuda::{CudaTensor, Stream};
 
 use super::{Span, dlpack};
-use crate::completers::{Completers, Task};
+use crate::completers::Keeper;
 use crate::errors::runtime;
 use crate::interpreter::python;
 use crate::worker::Worker;
@@ -37,28 +36,6 @@ pub(crate) fn on_own_streams<T>(py: Python<'_>, worker: &Worker, work: impl FnOn
     result
 }
 
-/// Keeps tensors alive while the device reads them. It is dropped on a thread that must not take the GIL.
-struct Keeper(Option<Arc<Released>>, Arc<Completers>);
-
-struct Released(#[expect(dead_code, reason = "held for its drop")] Py<PyAny>);
-
-impl Task for Released {
-    fn is_due(&self) -> bool {
-        true
-    }
-
-    fn run(&self, _: Python<'_>) {}
-}
-
-impl Drop for Keeper {
-    fn drop(&mut self) {
-        self.0
-            .take()
-            .into_iter()
-            .for_each(|released| self.1.push(released));
-    }
-}
-
 /// # Safety
 /// `owner` must keep `len` bytes at `address` alive on `device`.
 pub(super) unsafe fn storage(
@@ -67,8 +44,7 @@ pub(super) unsafe fn storage(
     (address, len): (usize, usize),
     owner: &Bound<'_, PyAny>,
 ) -> PyResult<Storage> {
-    let released = Arc::new(Released(owner.clone().unbind()));
-    let keeper = Keeper(Some(released), worker.completers.clone());
+    let keeper = Keeper::new(vec![owner.clone().unbind()], &worker.completers);
     // SAFETY: the caller's promise. Work on other streams is the user's to order, as it is in torch.
     unsafe { rpc_cuda::storage_from_raw(device, address as u64, len, keeper) }.map_err(runtime)
 }

@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::ptr::{self, NonNull};
+use std::sync::{Arc, OnceLock};
 
 use pyo3::intern;
 use pyo3::prelude::*;
@@ -11,6 +12,7 @@ use rpc_cuda::StreamGuard;
 use smallvec::SmallVec;
 
 use super::{Span, cuda, dlpack, numpy, torch_class};
+use crate::completers::{Completers, Keeper};
 use crate::errors::runtime;
 use crate::worker::Worker;
 
@@ -72,13 +74,27 @@ impl<'py> Source<'py> {
 #[derive(Default)]
 pub(crate) struct Exports<'py>(SmallVec<Source<'py>, 2>);
 
-/// What a message's tensors need until it has been sent: their memory, and torch's streams as the current ones.
+/// What a message's tensors need while it is sent: their memory, and torch's streams as the current ones.
 #[derive(Default)]
 pub(crate) struct Loan<'py> {
     sources: Exports<'py>,
+    /// The owner of every storage on the host. If any outlives the loan, it gets the sources.
+    owner: Option<(Arc<OnceLock<Keeper>>, Arc<Completers>)>,
     streams: SmallVec<(Device, StreamGuard), 1>,
     /// The size of the tensors.
     pub(crate) bytes: usize,
+}
+
+impl Drop for Loan<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        if let Some((owner, completers)) = &mut self.owner
+            && Arc::get_mut(owner).is_none()
+        {
+            let objects = self.sources.0.drain(..).map(|source| source.owner.unbind());
+            owner.get_or_init(|| Keeper::new(objects.collect(), completers));
+        }
+    }
 }
 
 impl<'py> Exports<'py> {
@@ -90,15 +106,8 @@ impl<'py> Exports<'py> {
     }
 
     /// Fills `tensors`. Views of one storage of torch's become views of one of ours.
-    ///
-    /// # Safety
-    /// The tensors must be sent or dropped while the loan lives.
     #[inline]
-    pub(crate) unsafe fn lend(
-        self,
-        worker: &Worker,
-        tensors: &mut Vec<Tensor>,
-    ) -> PyResult<Loan<'py>> {
+    pub(crate) fn lend(self, worker: &Worker, tensors: &mut Vec<Tensor>) -> PyResult<Loan<'py>> {
         let mut loan = Loan::default();
         if self.0.is_empty() {
             return Ok(loan);
@@ -112,6 +121,10 @@ impl<'py> Exports<'py> {
             order.push((start(source)?, source.span.device, index));
         }
         order.sort_unstable();
+        let (host_owner, _) = loan
+            .owner
+            .insert((Arc::default(), worker.completers.clone()));
+        let host_owner = host_owner.clone();
         let mut made: SmallVec<Option<Tensor>, 2> = self.0.iter().map(|_| None).collect();
         for group in order.chunk_by(|a, b| a.0.is_some() && (a.0, a.1) == (b.0, b.1)) {
             let (start, device, first) = group[0];
@@ -127,9 +140,15 @@ impl<'py> Exports<'py> {
             loan.bytes += spans().map(|(_, span)| span.len()).sum::<usize>();
             let storage = if device == Device::CPU {
                 let start = NonNull::new(ptr::with_exposed_provenance_mut(start));
-                // SAFETY: the bytes lie in one allocation, which the loan keeps alive. Like any reader
+                // SAFETY: the bytes lie in one allocation, which the loan or its owner keeps alive. Like any reader
                 // of a tensor, this relies on the user's other threads to leave it alone meanwhile.
-                unsafe { Storage::from_raw_parts(start.unwrap_or(NonNull::dangling()), len, ()) }
+                unsafe {
+                    Storage::from_raw_parts(
+                        start.unwrap_or(NonNull::dangling()),
+                        len,
+                        host_owner.clone(),
+                    )
+                }
             } else {
                 if loan.streams.iter().all(|(entered, _)| *entered != device) {
                     loan.streams
@@ -156,6 +175,7 @@ impl<'py> Exports<'py> {
         }
         tensors.extend(made.into_iter().flatten());
         loan.sources = self;
+        drop(host_owner);
         Ok(loan)
     }
 }

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use crossbeam_queue::SegQueue;
+use parking_lot::{Mutex, RwLock};
 use tokio::runtime::Handle;
 
 use crate::memory::{Buffer, Piece, Pieces, Segment};
@@ -10,6 +11,9 @@ use crate::wire::Attachment;
 
 /// Up to this many bytes the sender copies by itself, which is quicker than waking other threads.
 pub(super) const AT_ONCE: usize = 4 << 20;
+
+/// From this size up, other threads help a sender that cannot leave the copy to them.
+pub(super) const WORTH_HELP: usize = 2 << 20;
 
 pub(super) struct Fill {
     /// For each attachment its block if it moves, and `None` if it is the next of `targets`.
@@ -65,17 +69,36 @@ impl Fill {
         Some(in_order(self.moved, self.targets))
     }
 
+    /// As [`Self::at_once`], with the help of those threads of the runtime that are free.
+    pub(super) fn with_help(self, runtime: &Handle) -> Option<Vec<Buffer>> {
+        let work = Arc::new(RwLock::new(Some(Shared {
+            queue: queue_of(self.targets),
+            sources: self.sources,
+            outcome: Mutex::new(Some(None)),
+        })));
+        let copy_one = |work: &RwLock<Option<Shared>>| {
+            (work.try_read()).is_some_and(|work| work.as_ref().is_some_and(Shared::copy_one))
+        };
+        for _ in 1..runtime.metrics().num_workers() {
+            let work = work.clone();
+            runtime.spawn(async move {
+                while copy_one(&work) {
+                    tokio::task::yield_now().await;
+                }
+            });
+        }
+        while copy_one(&work) {}
+        // This waits for the helpers' last pieces, and leaves them no handle to the sources.
+        let targets = work.write().take()?.outcome.into_inner()??;
+        Some(in_order(self.moved, targets))
+    }
+
     /// As [`Self::at_once`], but on all threads of the runtime, and only for as long as `wanted`.
     pub(super) async fn in_parallel(
         self,
         wanted: impl Fn() -> bool + Send + Sync + 'static,
     ) -> Option<Vec<Buffer>> {
-        let mut pieces = Pieces::new(self.targets);
-        let queue = SegQueue::new();
-        (0..)
-            .map_while(|index| pieces.take(index))
-            .for_each(|piece| queue.push(piece));
-        let work = Arc::new((queue, self.sources, wanted));
+        let work = Arc::new((queue_of(self.targets), self.sources, wanted));
         let copy = || {
             let work = work.clone();
             async move { copy_pieces(&work.0, &work.1, &work.2).await }
@@ -96,6 +119,47 @@ impl Fill {
     }
 }
 
+struct Shared {
+    queue: SegQueue<Piece>,
+    sources: Vec<Attachment>,
+    /// As that of [`copy`], for all pieces so far.
+    outcome: Mutex<Option<Option<Vec<Buffer>>>>,
+}
+
+impl Shared {
+    /// False if no piece is left.
+    fn copy_one(&self) -> bool {
+        let Some(piece) = self.queue.pop() else {
+            return false;
+        };
+        let copied = copy(piece, &self.sources);
+        let mut outcome = self.outcome.lock();
+        *outcome = outcome
+            .take()
+            .zip(copied)
+            .map(|(earlier, now)| earlier.or(now));
+        true
+    }
+}
+
+fn queue_of(targets: Vec<Buffer>) -> SegQueue<Piece> {
+    let (mut pieces, queue) = (Pieces::new(targets), SegQueue::new());
+    (0..)
+        .map_while(|index| pieces.take(index))
+        .for_each(|piece| queue.push(piece));
+    queue
+}
+
+/// `None` if the system has no memory for the piece. Otherwise the buffers, if it was their last.
+fn copy(mut piece: Piece, sources: &[Attachment]) -> Option<Option<Vec<Buffer>>> {
+    piece.populate().ok()?;
+    let (source, range) = piece.place();
+    piece
+        .bytes()
+        .copy_from_slice(&sources[source].bytes()[range]);
+    Some(piece.finish())
+}
+
 /// `None` if it gave up. Otherwise the buffers, if it finished their last piece.
 async fn copy_pieces(
     queue: &SegQueue<Piece>,
@@ -103,15 +167,11 @@ async fn copy_pieces(
     wanted: &impl Fn() -> bool,
 ) -> Option<Option<Vec<Buffer>>> {
     let mut finished = None;
-    while let Some(mut piece) = queue.pop() {
-        if !wanted() || piece.populate().is_err() {
+    while let Some(piece) = queue.pop() {
+        if !wanted() {
             return None;
         }
-        let (source, range) = piece.place();
-        piece
-            .bytes()
-            .copy_from_slice(&sources[source].bytes()[range]);
-        finished = piece.finish();
+        finished = copy(piece, sources)?;
         tokio::task::yield_now().await;
     }
     Some(finished)

@@ -225,7 +225,11 @@ impl Link for ShmLink {
                 self.offered.fetch_add(bytes, Relaxed);
                 return Ok(Some(self.send_while_filling(&frame.bytes, fill, bytes)));
             }
-            spans = hand_over(fill.at_once().ok_or(OutOfMemory(bytes))?);
+            let blocks = match foreign && fill.len() >= fill::WORTH_HELP {
+                true => fill.with_help(&self.lanes.runtime),
+                false => fill.at_once(),
+            };
+            spans = hand_over(blocks.ok_or(OutOfMemory(bytes))?);
             self.offered.fetch_add(bytes, Relaxed);
             // The next call may be slow to copy too.
             pace = Pace::Crowded;

@@ -1,0 +1,75 @@
+"""DistributedDataParallel under distributed autograd.
+
+Its reducer acts only when a gradient is added to a `grad` attribute. So its parameters' gradients
+are added there for a moment, and read back once they have been reduced.
+"""
+
+import functools
+import gc
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+# Each module's lock.
+_modules: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+
+
+@functools.cache
+def _watch() -> None:
+    """Finds the modules that there are, and all that are made from now on."""
+
+    def noting(method: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(method)
+        def wrapper(self: Any, *args: Any, **kwargs: Any) -> None:
+            method(self, *args, **kwargs)
+            _modules.setdefault(self, threading.Lock())
+
+        return wrapper
+
+    for name in ("__init__", "__setstate__"):
+        setattr(DistributedDataParallel, name, noting(getattr(DistributedDataParallel, name)))
+    # There is none without a process group, and the search takes a while.
+    if torch.distributed.is_initialized():
+        for module in gc.get_objects():
+            if issubclass(type(module), DistributedDataParallel):
+                _modules.setdefault(module, threading.Lock())
+
+
+def reduce(new: dict[Any, Any], total: dict[Any, Any]) -> None:
+    """Moves the gradients of DDP's parameters from `new` into `total`, where they are reduced."""
+    _watch()
+    # In the order in which the pass met them, which is the same on every replica.
+    order = {id(leaf): place for place, leaf in enumerate(new)}
+    involved = []
+    for reference in _modules.keyrefs():
+        if (module := reference()) is not None and hasattr(module, "reducer"):
+            parameters = [it for it in module._module_parameters if it.requires_grad]
+            if places := [order[id(it)] for it in parameters if id(it) in order]:
+                involved.append((min(places), module, parameters))
+    for _, module, parameters in sorted(involved, key=lambda entry: entry[0]):
+        if module.static_graph:
+            raise RuntimeError("DDP cannot have static_graph=True under distributed autograd")
+        with _modules[module]:
+            _replay(parameters, {it: new.pop(it) for it in parameters if it in new}, total)
+
+
+def _replay(parameters: list[Any], gradients: dict[Any, Any], total: dict[Any, Any]) -> None:
+    saved = [(it, it.grad, dict(it._backward_hooks or ())) for it in parameters]
+    try:
+        for parameter, _, hooks in saved:
+            parameter.grad = total[parameter].clone() if parameter in total else None
+            # They have seen these gradients already.
+            if hooks:
+                parameter._backward_hooks.clear()
+        torch.autograd.backward(list(gradients), list(gradients.values()))
+        # A gradient may be a view of a bucket, which the next pass overwrites.
+        total.update({it: it.grad.clone() for it in parameters if it.grad is not None})
+    finally:
+        for parameter, gradient, hooks in saved:
+            parameter.grad = gradient
+            if hooks:
+                parameter._backward_hooks.update(hooks)

@@ -1,0 +1,58 @@
+"""What one worker keeps for one context."""
+
+import contextlib
+import itertools
+import threading
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from .. import _agent
+
+if TYPE_CHECKING:
+    from ._pass import Pass
+
+
+class Sent(NamedTuple):
+    """A message that has left with tensors that require gradients."""
+
+    # The output of its node, which holds their graph and none of their data.
+    token: Any
+    receiver: str
+    is_reply: bool
+
+
+class Graph:
+    def __init__(self, context_id: int) -> None:
+        self.id = context_id
+        # Numbers the messages, sent and received alike, in the order that this worker saw them.
+        self.clock = itertools.count()
+        self.sent: dict[int, Sent] = {}
+        # By the id of each received parameter: it, its message and its place there.
+        self.parameters: dict[int, tuple[Any, Any, int]] = {}
+        self.passes: dict[tuple[str, int], Pass] = {}
+        self.gradients: dict[Any, Any] = {}
+        self.lock = threading.Lock()
+
+    def _context_id(self) -> int:
+        return self.id
+
+    def _known_worker_ids(self) -> set[int]:
+        return {_agent.native.worker(peer)[1] for peer in _agent.native.contexts.peers(self.id)}
+
+
+def find(context_id: int) -> Graph:
+    graph: Graph = _agent.native.contexts.graph(context_id, Graph)
+    return graph
+
+
+def find_if_alive(context_id: int) -> Graph | None:
+    with contextlib.suppress(RuntimeError):
+        return find(context_id)
+    return None
+
+
+def release(next_id: int, still_open: list[int], informant: str | None) -> None:
+    """Acts on a creator's news, and passes it on to whomever the ended contexts have touched."""
+    native = _agent.native
+    own = native.worker(None)[0]
+    for peer in native.contexts.release(next_id, still_open) - {informant, own}:
+        native.tell(peer, release, (next_id, still_open, own))

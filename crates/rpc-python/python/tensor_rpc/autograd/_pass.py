@@ -1,0 +1,217 @@
+"""One worker's part of one backward pass.
+
+All of it runs in one call to torch's engine, on one thread, so each node runs once and hooks see
+whole gradients. A sending node blocks until its receiver has the gradients. That cannot deadlock:
+the engine runs every other ready node first, and sending nodes from the latest to the earliest. So
+by then this worker has passed on the gradients of all that it received later.
+"""
+
+import functools
+import threading
+import traceback
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from .. import _agent, _cuda
+from .._futures import Future
+from .._native import Postponed
+from . import _boundary, _gradients
+from ._boundary import ANCHOR, Receive, Received
+from ._graph import Graph, find_if_alive
+
+PassId = tuple[str, int]
+# A message's gradients, or why there will be none.
+Outcome = list[Any] | str
+
+running: set["Pass"] = set()
+
+_RECEIVE = Receive._backward_cls
+
+
+class _Upstream(RuntimeError):
+    """Another worker's failure, which is passed on as it is."""
+
+
+class Pass:
+    def __init__(self, graph: Graph, pass_id: PassId, retain_graph: bool) -> None:
+        self._graph: Any = graph
+        self._id, self._retain_graph = pass_id, retain_graph
+        self._outputs: list[Any] = []
+        self._nodes: set[Any] = set()
+        # Each leaf, and the node that would add to its `grad`.
+        self._leaves: dict[Any, Any] = {}
+        # The received messages whose gradients are not yet whole, with those that are there.
+        self._open: dict[Received, dict[int, Any]] = {}
+        self._parameters: list[tuple[Any, Received, int]] = []
+
+        self._lock = threading.Lock()
+        # By sender and number: the gradients that wait for their sender, or its future for them.
+        self._ready: dict[tuple[str, int], tuple[list[Any], Any]] = {}
+        self._awaited: dict[tuple[str, int], Any] = {}
+        self._has_started = False
+        self._has_ended = threading.Event()
+        self._failure: str | None = None
+
+    def explore(self, outputs: list[Any]) -> list[tuple[str, int]]:
+        """Adds all that these depend on. Gives the sender and number of each newly found message."""
+        self._outputs += outputs
+        found: list[tuple[str, int]] = []
+        nodes = self._nodes
+        stack = [torch.autograd.graph.get_gradient_edge(output).node for output in outputs]
+        while stack:
+            node = stack.pop()
+            if node is None or node in nodes:
+                continue
+            nodes.add(node)
+            if type(node) is _RECEIVE:
+                self._expect(node.message, found)
+            elif edges := node.next_functions:
+                stack += [edge[0] for edge in edges]
+            elif (leaf := getattr(node, "variable", None)) is not None and leaf.requires_grad:
+                self._leaves[leaf] = node
+                if entry := self._graph.parameters.get(id(leaf)):
+                    self._parameters.append(entry)
+                    self._expect(entry[1], found)
+        return found
+
+    def explore_sent(self, numbers: list[int]) -> list[tuple[str, int]]:
+        return self.explore([self._graph.sent[number].token for number in numbers])
+
+    def _expect(self, message: Received, found: list[tuple[str, int]]) -> None:
+        if message.context_id != self._graph.id:
+            raise RuntimeError(
+                f"this graph has a tensor that came from {message.sender!r} in the autograd context "
+                f"{message.context_id}, and this is {self._graph.id}: detach() it, or fetch it again"
+            )
+        if message not in self._open:
+            self._open[message] = {}
+            found.append((message.sender, message.number))
+
+    def run(self) -> str | None:
+        """Runs the pass, or waits for the thread that does. Gives why it failed, if it did."""
+        if self._claim():
+            self._run_claimed()
+        self._has_ended.wait()
+        return self._failure
+
+    def _claim(self) -> bool:
+        with self._lock:
+            is_first, self._has_started = not self._has_started, True
+        return is_first
+
+    def _run_claimed(self) -> None:
+        outer = getattr(_boundary.running, "current", None)
+        _boundary.running.current = self
+        running.add(self)
+        try:
+            self._run_engine()
+        except _Upstream as error:
+            self._failure = str(error)
+        except BaseException as error:
+            rank = _agent.native.worker(None)[1] if _agent.is_set() else "?"
+            self._failure = f"Error on Node {rank}: {error}\n{traceback.format_exc()}"
+            if not isinstance(error, Exception):
+                raise
+        finally:
+            running.discard(self)
+            _boundary.running.current = outer
+            self._end()
+
+    def _run_engine(self) -> None:
+        graph, leaves = self._graph, list(self._leaves)
+        self._put_sending_nodes_last()
+        hooks = [
+            parameter.register_hook(functools.partial(self._offer_one, message, index))
+            for parameter, message, index in self._parameters
+        ]
+        try:
+            with torch.autograd.set_multithreading_enabled(False):
+                *gradients, _ = torch.autograd.grad(
+                    self._outputs,
+                    [*leaves, ANCHOR],
+                    [torch.ones_like(output) for output in self._outputs],
+                    retain_graph=self._retain_graph,
+                    allow_unused=True,
+                )
+        finally:
+            for hook in hooks:
+                hook.remove()
+        self._close_after(-1)
+        _gradients.add(graph, self._leaves, gradients)
+
+    def _put_sending_nodes_last(self) -> None:
+        above = next(self._graph.clock)
+        for node in self._nodes:
+            if node._sequence_nr() <= above and type(node) is not _boundary.Send._backward_cls:
+                node._set_sequence_nr(above)
+
+    def _end(self) -> None:
+        with self._lock:
+            awaited, self._awaited = self._awaited, {}
+            self._has_ended.set()
+        self._graph, self._outputs, self._nodes, self._leaves = None, [], set(), {}
+        self._open, self._parameters = {}, []
+        for future in awaited.values():
+            future.set_result(self._failure or "the pass has ended with no such gradients")
+
+    def fetch(self, number: int) -> list[Any]:
+        """For a sending node: waits for its gradients."""
+        self._close_after(number)
+        sent, native = self._graph.sent[number], _agent.native
+        request = self._graph.id, self._id, native.worker(None)[0], number
+        outcome: Outcome = native.ask(sent.receiver, hand_over, request, sent.is_reply)
+        if isinstance(outcome, str):
+            raise _Upstream(outcome)
+        return outcome
+
+    def offer(self, message: Received, gradients: Iterable[tuple[int, Any]]) -> None:
+        """For a receiving node: these are some of its message's gradients, by their places."""
+        if (offered := self._open.get(message)) is None:
+            raise RuntimeError("torch's engine has run its nodes in an order that is not foreseen")
+        offered.update(gradients)
+        if len(offered) == message.size:
+            self._close(message)
+
+    def _offer_one(self, message: Received, index: int, gradient: Any) -> None:
+        # Other passes may be using the parameter too.
+        if getattr(_boundary.running, "current", None) is self:
+            self.offer(message, [(index, gradient)])
+
+    def _close_after(self, time: int) -> None:
+        """What these messages lack by now, they never get."""
+        if self._parameters or time < 0:
+            for message in [message for message in self._open if message.time > time]:
+                self._close(message)
+
+    def _close(self, message: Received) -> None:
+        offered, key = self._open.pop(message), (message.sender, message.number)
+        gradients = [offered.get(index) for index in range(message.size)]
+        marks = _cuda.mark()
+        with self._lock:
+            if (future := self._awaited.pop(key, None)) is None:
+                self._ready[key] = gradients, marks
+                return
+        future.set_result(gradients)
+
+    def take(self, key: tuple[str, int]) -> Outcome | Postponed:
+        """For a message's sender: its gradients, now or later."""
+        if self._claim():
+            # Whoever began the pass has yet to say so here, and may have died.
+            threading.Thread(target=self._run_claimed, name="rpc-backward", daemon=True).start()
+        with self._lock:
+            if key not in self._ready:
+                if self._has_ended.is_set():
+                    return self._failure or "the pass has ended with no such gradients"
+                future = self._awaited[key] = Future()
+                return Postponed(future)
+            gradients, marks = self._ready.pop(key)
+        _cuda.follow(marks)
+        return gradients
+
+
+def hand_over(context_id: int, pass_id: PassId, sender: str, number: int) -> Outcome | Postponed:
+    if (graph := find_if_alive(context_id)) is None:
+        return f"the autograd context {context_id} was released during its backward pass"
+    return graph.passes[pass_id].take((sender, number))
