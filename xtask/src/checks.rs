@@ -5,7 +5,7 @@ use std::env;
 use anyhow::{Result, ensure};
 use xshell::{Cmd, Shell, cmd};
 
-use crate::throwaway_secret;
+use crate::{python, throwaway_secret};
 
 pub(crate) fn lint(sh: &Shell) -> Result<()> {
     cmd!(sh, "cargo fmt --all --check").run()?;
@@ -17,6 +17,7 @@ pub(crate) fn lint(sh: &Shell) -> Result<()> {
 
 pub(crate) fn test(sh: &Shell) -> Result<()> {
     cmd!(sh, "cargo test --workspace").run()?;
+    python::test(sh)?;
     let models = cmd!(sh, "cargo test --package rpc-core --lib loom");
     let report = show_and_read(in_test_variant(models))?;
     ensure!(

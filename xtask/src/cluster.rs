@@ -1,6 +1,5 @@
 //! The tests that need root or an outside program.
 
-use std::env;
 use std::ffi::OsString;
 
 use anyhow::Result;
@@ -10,8 +9,6 @@ use crate::python;
 
 /// Selecting the whole workspace keeps the dependencies' features, and so reuses their builds.
 const SELECTION: [&str; 3] = ["--workspace", "--features", "rpc-cluster-tests/cluster"];
-/// PyPI's build does not load without its CUDA libraries, so they come too: 5.6 GB in all.
-const PYTORCH: [&str; 2] = ["torch==2.16.0", "numpy"];
 
 pub(crate) fn test(sh: &Shell, args: &[OsString]) -> Result<()> {
     // Linted here, because the `etcd` feature that comes with these tests needs `protoc`.
@@ -20,10 +17,7 @@ pub(crate) fn test(sh: &Shell, args: &[OsString]) -> Result<()> {
         "cargo clippy {SELECTION...} --test cluster -- -D warnings"
     )
     .run()?;
-    let pytorch = match env::var_os("PYTORCH_BIN") {
-        Some(programs) => programs.into(),
-        None => python::install_in(sh, "pytorch", &PYTORCH)?,
-    };
+    let pytorch = python::with_pytorch(sh)?;
     let tests = cmd!(sh, "cargo test {SELECTION...} --test cluster -- {args...}");
     Ok(tests.env("PYTORCH_BIN", pytorch).run()?)
 }

@@ -8,17 +8,18 @@ use xshell::{Shell, cmd};
 
 use crate::{python, target_subfolder};
 
-const LIMIT: u64 = 40 << 20;
+const LIMIT: u64 = 48 << 20;
 /// The programs run with this minor version of glibc 2 or a later one, as PyTorch's wheels do.
 const GLIBC: u32 = 28;
 /// Zig links against an older glibc than this machine's.
 const LINKER: [&str; 2] = ["cargo-zigbuild==0.25.1", "ziglang==0.17.1"];
-const BINARIES: [&str; 3] = [
+const BINARIES: [&str; 4] = [
+    python::LIBRARY,
     "gpu-matrix",
     "cuda-conformance",
     "librpc_cuda_sim_driver.so",
 ];
-const SCRIPTS: [&str; 2] = ["run.sh", "torch_rpc.py"];
+const SCRIPTS: [&str; 3] = ["run.sh", "torch_rpc.py", "python_checks.py"];
 
 pub(crate) fn make(sh: &Shell) -> Result<()> {
     let programs = python::install(sh, &LINKER)?;
@@ -38,7 +39,12 @@ pub(crate) fn make(sh: &Shell) -> Result<()> {
         "{programs}/cargo-zigbuild zigbuild --release --locked --target {versioned}"
     )
     .args(["--package", "rpc-gpu-matrix", "--package", "rpc-cuda-sim"])
-    .args(["--package", "rpc-cuda-sim-driver"])
+    .args([
+        "--package",
+        "rpc-cuda-sim-driver",
+        "--package",
+        "rpc-python",
+    ])
     .env("PATH", path)
     .env("CARGO_TARGET_DIR", &build)
     .env("CARGO_PROFILE_RELEASE_STRIP", "true")
@@ -59,6 +65,8 @@ pub(crate) fn make(sh: &Shell) -> Result<()> {
     for script in SCRIPTS {
         sh.copy_file(format!("crates/rpc-gpu-matrix/bundle/{script}"), &bundle)?;
     }
+    python::lay_out(sh, &bundle, &bundle)?;
+    sh.remove_path(bundle.join(python::LIBRARY))?;
     sh.write_file(
         bundle.join("VERSION"),
         cmd!(sh, "git describe --always --dirty").read()?,
@@ -67,6 +75,7 @@ pub(crate) fn make(sh: &Shell) -> Result<()> {
     let sizes = sh
         .read_dir(&bundle)?
         .into_iter()
+        .chain(sh.read_dir(bundle.join("tensor_rpc"))?)
         .map(|file| Ok(fs::metadata(file)?.len()));
     let size = sizes.sum::<Result<u64>>()?;
     ensure!(

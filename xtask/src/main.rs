@@ -20,7 +20,7 @@ use xshell::{Shell, cmd};
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Task {
-    /// Run every test, then the loom models
+    /// Run every test, Python's too, then the loom models
     Test,
     /// Lint and run the tests that need root or an outside program; arguments go to the test binary
     Cluster {
@@ -35,6 +35,18 @@ enum Task {
         #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
         args: Vec<OsString>,
     },
+    /// Time the Python package against PyTorch RPC (`bench-python --help` lists its options)
+    #[command(disable_help_flag = true)]
+    BenchPython {
+        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+        args: Vec<OsString>,
+    },
+    /// Run Python with PyTorch and a debug build of the package; arguments go to Python
+    #[command(disable_help_flag = true)]
+    Python {
+        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+        args: Vec<OsString>,
+    },
     /// Run the GPU scenarios on `--driver sim` or `real` (`gpu-matrix --help` lists its options)
     #[command(disable_help_flag = true)]
     GpuMatrix {
@@ -45,7 +57,7 @@ enum Task {
     GpuBundle,
     /// Build as on a system without memfd, and check that the example runs over TCP
     Portable,
-    /// Build and run the README's first program, and one with rpc-cuda, in crates that depend on the last commit by git URL
+    /// Build and run the README's first program, and one with rpc-cuda, in crates that depend on the last commit by git URL, and install the Python package from it
     Outside,
 }
 
@@ -61,6 +73,8 @@ fn main() -> Result<()> {
         Task::Bench { args } => {
             Ok(cmd!(sh, "cargo run --release --package rpc-bench -- {args...}").run()?)
         }
+        Task::BenchPython { args } => python::bench(&sh, &args),
+        Task::Python { args } => python::run(&sh, &args),
         Task::GpuMatrix { args } => {
             Ok(cmd!(sh, "cargo run --package rpc-gpu-matrix -- run {args...}").run()?)
         }
@@ -88,10 +102,13 @@ fn checkout() -> &'static Path {
     xtask.parent().expect("xtask lies in the checkout")
 }
 
-/// A target folder for builds with other flags, so that they do not evict the ordinary ones.
-fn target_subfolder(name: &str) -> PathBuf {
+fn target_folder() -> PathBuf {
     let target = std::env::var_os("CARGO_TARGET_DIR").unwrap_or_else(|| "target".into());
-    checkout().join(target).join(name)
+    checkout().join(target)
+}
+
+fn target_subfolder(name: &str) -> PathBuf {
+    target_folder().join(name)
 }
 
 /// The variable that keeps workers from making a secret in the user's configuration folder.

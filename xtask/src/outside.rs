@@ -5,7 +5,7 @@ use std::env::consts::EXE_SUFFIX;
 use anyhow::{Result, ensure};
 use xshell::{Shell, TempDir, cmd};
 
-use crate::{checkout, front_page, gpu_crates, target_subfolder};
+use crate::{checkout, front_page, gpu_crates, target_folder, throwaway_secret};
 
 /// Nothing but the `use` refers to the plug-in, so the linker is free to drop it.
 const PLUG_IN: &str = r#"use rpc_cuda as _;
@@ -14,6 +14,14 @@ fn main() {
     let cuda = rpc_core::Device::new("cuda", 0);
     print!("{:?}", rpc_core::Tensor::scalar(0u8).to_device(cuda));
 }
+"#;
+
+const PYTHON_CALL: &str = r#"
+import sys, tensor_rpc as rpc
+options = rpc.TensorPipeRpcBackendOptions(init_method="file://" + sys.argv[1])
+rpc.init_rpc("alone", rank=0, world_size=1, rpc_backend_options=options)
+assert rpc.rpc_sync("alone", sorted, ({2, 1},)) == [1, 2]
+rpc.shutdown()
 "#;
 
 /// Everything comes from the last commit; changes that are not committed play no part.
@@ -36,7 +44,7 @@ pub(crate) fn check(sh: &Shell) -> Result<()> {
     let plug_in = new_crate(PLUG_IN, plug_in_manifest(&ours))?;
 
     // The crates are new each time, but they share compiled dependencies with the checkout.
-    let target = target_subfolder("");
+    let target = target_folder();
     let _folder = sh.push_dir(front_page.path());
     cmd!(sh, "cargo build --target-dir {target}").run()?;
     front_page::run(&target.join(format!("debug/front-page{EXE_SUFFIX}")))?;
@@ -50,6 +58,19 @@ pub(crate) fn check(sh: &Shell) -> Result<()> {
     let install = install.arg("--target-dir").arg(&target);
     install.arg("--root").arg(&root).run()?;
     cmd!(sh, "{root}/bin/tensor-rpc run -n 2 -- true").run()?;
+
+    let environment = front_page.path().join("python");
+    cmd!(sh, "python3 -m venv {environment}").run()?;
+    let package = format!("git+{url}@{commit}#subdirectory=crates/rpc-python");
+    cmd!(sh, "{environment}/bin/pip install --quiet {package}")
+        .env("CARGO_TARGET_DIR", &target)
+        .env("CARGO_PROFILE_DEV_DEBUG", "false")
+        .env("MATURIN_PEP517_ARGS", "--profile dev")
+        .run()?;
+    let store = front_page.path().join("store");
+    let call = cmd!(sh, "{environment}/bin/python -c {PYTHON_CALL} {store}");
+    call.envs([throwaway_secret()]).quiet().run()?;
+    println!("pip installs the Python package from a git URL, and it needs no other package.");
 
     let _folder = sh.push_dir(plug_in.path());
     let run = cmd!(sh, "cargo run --release --target-dir {target}");

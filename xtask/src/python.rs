@@ -1,13 +1,28 @@
-//! Tools that come from PyPI, kept in a virtual environment in the target folder.
+//! The Python package, and the tools from PyPI that are kept in virtual environments in the target folder.
 
-use std::path::PathBuf;
+use std::env;
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use xshell::{Shell, cmd};
+use xshell::{Cmd, Shell, cmd};
 
-use crate::target_subfolder;
+use crate::{target_subfolder, throwaway_secret};
 
 const LINTERS: [&str; 2] = ["ruff==0.17.9", "mypy==2.5.0"];
+/// PyPI's torch does not load without its CUDA libraries, so they come too: 5.6 GB in all.
+const PYTORCH: [&str; 5] = [
+    "torch==2.16.0",
+    "numpy",
+    "pytest==9.2.0",
+    "expecttest",
+    "tqdm",
+];
+const SOURCES: &str = "crates/rpc-python/python";
+pub(crate) const LIBRARY: &str = cfg_select! {
+    target_os = "macos" => { "librpc_python.dylib" }
+    _ => { "librpc_python.so" }
+};
 const SETTINGS: &str = "xtask/pyproject.toml";
 
 /// Installs `packages` if need be, and gives the folder with their programs.
@@ -16,7 +31,7 @@ pub(crate) fn install(sh: &Shell, packages: &[&str]) -> Result<PathBuf> {
 }
 
 /// As [`install`], in an environment of its own.
-pub(crate) fn install_in(sh: &Shell, name: &str, packages: &[&str]) -> Result<PathBuf> {
+fn install_in(sh: &Shell, name: &str, packages: &[&str]) -> Result<PathBuf> {
     let environment = target_subfolder(name);
     let programs = environment.join("bin");
     if !programs.join("pip").exists() {
@@ -30,12 +45,80 @@ pub(crate) fn install_in(sh: &Shell, name: &str, packages: &[&str]) -> Result<Pa
     Ok(programs)
 }
 
-pub(crate) fn lint(sh: &Shell) -> Result<()> {
-    let (programs, cache) = (install(sh, &LINTERS)?, target_subfolder("mypy"));
-    let pattern = "*.py";
+/// The programs of an environment that has PyTorch: `PYTORCH_BIN`, or else one that it makes.
+pub(crate) fn with_pytorch(sh: &Shell) -> Result<PathBuf> {
+    match env::var_os("PYTORCH_BIN") {
+        Some(programs) => Ok(programs.into()),
+        None => install_in(sh, "pytorch", &PYTORCH),
+    }
+}
+
+/// Puts the package into `folder`, with the library that cargo has left in `built`.
+pub(crate) fn lay_out(sh: &Shell, built: &Path, folder: &Path) -> Result<()> {
+    sh.remove_path(folder.join("tensor_rpc"))?;
     let listed = cmd!(
         sh,
-        "git ls-files --cached --others --exclude-standard {pattern}"
+        "git ls-files --cached --others --exclude-standard {SOURCES}"
+    )
+    .read()?;
+    for file in listed
+        .lines()
+        .map(Path::new)
+        .filter(|file| sh.path_exists(file))
+    {
+        sh.write_file(
+            folder.join(file.strip_prefix(SOURCES)?),
+            sh.read_binary_file(file)?,
+        )?;
+    }
+    Ok(sh.copy_file(
+        built.join(LIBRARY),
+        folder.join("tensor_rpc/_native.abi3.so"),
+    )?)
+}
+
+/// An interpreter that has PyTorch, and the package as cargo has built it in this profile's folder.
+fn interpreter<'a>(sh: &'a Shell, profile: &str) -> Result<Cmd<'a>> {
+    let (programs, built) = (with_pytorch(sh)?, target_subfolder(profile));
+    let packages = built.join("python-packages");
+    lay_out(sh, &built, &packages)?;
+    Ok(cmd!(sh, "{programs}/python")
+        .envs([throwaway_secret()])
+        .env("PYTHONPATH", packages)
+        .env("RUST_EXAMPLES", built.join("examples"))
+        // Each process would compile torch anew.
+        .env_remove("PYTHONDONTWRITEBYTECODE"))
+}
+
+/// Runs Python with these arguments. Selecting the whole workspace reuses the tests' builds.
+pub(crate) fn run(sh: &Shell, args: &[OsString]) -> Result<()> {
+    cmd!(sh, "cargo build --workspace --all-targets").run()?;
+    Ok(interpreter(sh, "debug")?.args(args).run()?)
+}
+
+pub(crate) fn test(sh: &Shell) -> Result<()> {
+    let pytest = [
+        "-m",
+        "pytest",
+        "-p",
+        "no:cacheprovider",
+        "crates/rpc-python/tests",
+    ];
+    run(sh, &pytest.map(Into::into))
+}
+
+pub(crate) fn bench(sh: &Shell, args: &[OsString]) -> Result<()> {
+    cmd!(sh, "cargo build --release --package rpc-python").run()?;
+    let compare = interpreter(sh, "release")?.arg("crates/rpc-python/bench/compare.py");
+    Ok(compare.args(args).run()?)
+}
+
+pub(crate) fn lint(sh: &Shell) -> Result<()> {
+    let (programs, cache) = (install(sh, &LINTERS)?, target_subfolder("mypy"));
+    let patterns = ["*.py", "*.pyi"];
+    let listed = cmd!(
+        sh,
+        "git ls-files --cached --others --exclude-standard {patterns...}"
     )
     .read()?;
     let files: &Vec<_> = &listed.lines().collect();

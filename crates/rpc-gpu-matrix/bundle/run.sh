@@ -79,6 +79,7 @@ ours shm 40 --link shm --largest $largest
 # Where TensorPipe cannot use CUDA IPC, the rival is whatever it picks by itself.
 pytorch cuda_ipc 50 --device $torch_device --largest $largest ||
     pytorch default 50 --device $torch_device --largest $largest
+part python 45 env PYTHONPATH="$here" "${PYTHON-python3}" "$here/python_checks.py" --device $torch_device
 ours local 40 --link local --largest $largest
 pytorch cuda_xth 35 --device $torch_device --largest $largest
 ours tcp-no-ipc 30 --link tcp-no-ipc --largest $largest_staged

@@ -111,7 +111,9 @@ impl Message {
             true => T::deserialize(&mut reader),
             false => serde_ignored::deserialize(&mut reader, |path| {
                 unknown.get_or_insert_with(|| path.to_string());
-            }),
+            })
+            // The watcher refuses a map whose keys it cannot print, such as tuples or floats.
+            .or_else(|_| T::deserialize(&mut Payload::from_read_ref(&payload[..]))),
         });
         match (value, unknown) {
             (Ok(value), None) => Ok(value),

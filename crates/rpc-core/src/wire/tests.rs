@@ -191,6 +191,13 @@ fn a_struct_that_changed_is_an_error_and_not_a_misread() {
 }
 
 #[test]
+fn a_maps_keys_may_be_of_any_type() {
+    let map = BTreeMap::from([((1u8, vec![2u8]), Tensor::scalar(1u8))]);
+    let value = (Tensor::scalar(2u8), map);
+    assert_eq!(unpack(&pack(&value)), Ok(value));
+}
+
+#[test]
 fn tensors_and_other_values_do_not_pass_for_each_other() {
     assert!(
         unpack::<Tensor>(&pack(&0))

@@ -6,13 +6,15 @@ import threading
 from collections.abc import Callable, Generator
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from . import _native, _plain_future
+from . import _native
 from ._torch import torch
 
 T = TypeVar("T")
 
 if TYPE_CHECKING or torch is None:
-    Future = AnyFuture = _plain_future.Future
+    from ._plain_future import Future as Future
+
+    AnyFuture = Future
 else:
     Future = torch.futures.Future
     # What `then` and `collect_all` give is only this.

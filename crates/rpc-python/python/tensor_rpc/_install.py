@@ -3,7 +3,7 @@
 import importlib
 import multiprocessing
 import sys
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 from ._names import resolve
@@ -20,11 +20,9 @@ _MODULES = {
     "torch.distributed.optim.optimizer": "tensor_rpc.optim",
     "torch.distributed.nn.api.remote_module": "tensor_rpc.nn",
 }
-# The packages that offer a class of one of those as their own.
-_CLASSES = {
-    "torch.distributed.optim": "tensor_rpc.optim:DistributedOptimizer",
-    "torch.distributed.nn": "tensor_rpc.nn:RemoteModule",
-}
+# Importing it takes seconds. While torch has RPC, it finds our optimizer by itself.
+_OPTIM = "torch.distributed.optim"
+_NN = "torch.distributed.nn"
 # What libraries take from torch's extension module.
 _PRIVATE = "PyRRef", "WorkerInfo", "_get_current_rpc_agent", "_is_current_rpc_agent_set"
 
@@ -44,8 +42,9 @@ def install() -> None:
     )
     for name in _PRIVATE:
         setattr(private, name, getattr(sys.modules["tensor_rpc"], name))
-    for package, name in _CLASSES.items():
-        setattr(sys.modules[package], name.partition(":")[2], resolve(name))
+    for package, name in (_OPTIM, "optim:DistributedOptimizer"), (_NN, "nn:RemoteModule"):
+        if package in sys.modules:
+            setattr(sys.modules[package], name.partition(":")[2], resolve(f"tensor_rpc.{name}"))
     if replaced:
         _rebind(replaced)
     # A spawned process is given a pickle of this.
@@ -64,7 +63,8 @@ def _replace(name: str, ours: ModuleType, replaced: dict[int, tuple[Any, Any]]) 
                 replaced[id(old)] = old, new
     parent, _, attribute = name.rpartition(".")
     sys.modules[name] = ours
-    setattr(_package(parent), attribute, ours)
+    if parent != _OPTIM or parent in sys.modules or not hasattr(torch._C, "_rpc_init"):
+        setattr(_package(parent), attribute, ours)
     return ours
 
 
@@ -82,13 +82,20 @@ def _is_from(value: Any, package: str) -> bool:
 
 
 def _rebind(replaced: dict[int, tuple[Any, Any]]) -> None:
-    for module in list(sys.modules.values()):
-        if issubclass(type(module), ModuleType):
-            # Any other way to its names would wake a lazy module.
-            names = ModuleType.__getattribute__(module, "__dict__")
-            for name, value in list(names.items()):
-                if id(value) in replaced:
-                    names[name] = replaced[id(value)][1]
+    modules = [*sys.modules.values(), *(old for old, _ in replaced.values())]
+    # Any other way to its names would wake a lazy module.
+    scopes = [
+        ModuleType.__getattribute__(module, "__dict__")
+        for module in modules
+        if issubclass(type(module), ModuleType)
+    ]
+    # In a spawned process, the main module has only a copy of the names that its functions see.
+    main = vars(sys.modules["__main__"]).values()
+    scopes += [value.__globals__ for value in main if type(value) is FunctionType]
+    for names in scopes:
+        for name, value in list(names.items()):
+            if id(value) in replaced:
+                names[name] = replaced[id(value)][1]
 
 
 class _Installation:

@@ -84,7 +84,9 @@ class PyRRef(Generic[T]):
         else:
             self._apply(_backward, dist_autograd_ctx_id, retain_graph, timeout=0)
 
-    def _apply(self, function: Callable[..., Any], *args: Any, timeout: float = UNSET_RPC_TIMEOUT) -> Any:
+    def _apply(
+        self, function: Callable[..., Any], *args: Any, timeout: float = UNSET_RPC_TIMEOUT
+    ) -> Any:
         """Runs `function(value, *args)` on the owner."""
         return self._reference.call(name_or_self(function), args, None, timeout)
 

@@ -12,8 +12,8 @@ def reducers() -> dict[type, Callable[[Any], Any]]:
     if torch is None:
         return {}
     jit = ("ScriptFunction", "RecursiveScriptModule", "TopLevelTracedModule")
-    scripts = {getattr(torch.jit, name, None) for name in jit} - {None}
-    return {torch.Tensor: _reduce} | dict.fromkeys(scripts, _reduce_script)
+    scripts = {getattr(torch.jit, name): _reduce_script for name in jit if hasattr(torch.jit, name)}
+    return {torch.Tensor: _reduce, **scripts}
 
 
 def _reduce(tensor: Any) -> Any:

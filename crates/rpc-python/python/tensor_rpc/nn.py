@@ -15,7 +15,13 @@ from .constants import UNSET_RPC_TIMEOUT
 __all__ = ["RemoteModule"]
 
 # All that a copy on another worker has. The two methods come after these.
-_REMOTE_MODULE_PICKLED_ATTRIBUTES = ("on", "device", "is_device_map_set", "is_scriptable", "module_rref")
+_REMOTE_MODULE_PICKLED_ATTRIBUTES = (
+    "on",
+    "device",
+    "is_device_map_set",
+    "is_scriptable",
+    "module_rref",
+)
 
 _UNSUPPORTED = """
     add_module apply bfloat16 buffers children cpu cuda double extra_repr float half ipu
@@ -29,7 +35,8 @@ class RemoteModule(torch.nn.Module):
     """Makes `module_cls(*args, **kwargs)` on another worker, and runs its `forward` there.
 
     `remote_device` is "name", "name/cuda:0" or "rank:1/cpu". On a GPU, inputs move to the module's
-    device. Outputs then stay on GPUs if there is a device map for that worker, or else move to the CPU.
+    device. Outputs then stay on GPUs if there is a device map for that worker, or else move to
+    the CPU.
     """
 
     on: str | int
@@ -45,7 +52,9 @@ class RemoteModule(torch.nn.Module):
     ) -> None:
         super().__init__()
         on, device = _parse(remote_device)
-        self._attach(on, device, api.remote(on, _make, (module_cls, args or (), kwargs or {}, device)))
+        self._attach(
+            on, device, api.remote(on, _make, (module_cls, args or (), kwargs or {}, device))
+        )
 
     @staticmethod
     def init_from_module_rref(remote_device: str, module_rref: PyRRef[Any]) -> "RemoteModule":
@@ -58,7 +67,7 @@ class RemoteModule(torch.nn.Module):
     def _attach(self, on: str | int, device: str, rref: PyRRef[Any]) -> None:
         is_mapped = bool(_agent.native.device_map(rref.owner_name()))
         values = on, device, is_mapped, False, rref
-        vars(self).update(zip(_REMOTE_MODULE_PICKLED_ATTRIBUTES, values, strict=True))
+        self.__dict__.update(zip(_REMOTE_MODULE_PICKLED_ATTRIBUTES, values, strict=True))
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return _call(self.module_rref, self.device, self.is_device_map_set, *args, **kwargs)
@@ -126,14 +135,16 @@ def _parse(remote_device: str) -> tuple[str | int, str]:
     return on, str(torch.device(device.lower() or "cpu"))
 
 
-def _arrive(class_: type[RemoteModule], on: str | int, device: str, rref: PyRRef[Any]) -> RemoteModule:
+def _arrive(
+    class_: type[RemoteModule], on: str | int, device: str, rref: PyRRef[Any]
+) -> RemoteModule:
     module: RemoteModule = torch.nn.Module.__new__(class_)
     module._attach(on, device, rref)
     if class_ is RemoteModule:
         # As in PyTorch, a copy has these as attributes.
         route = rref, device, module.is_device_map_set
-        vars(module)["forward_async"] = functools.partial(_start, *route)
-        vars(module)["forward"] = functools.partial(_call, *route)
+        module.__dict__["forward_async"] = functools.partial(_start, *route)
+        module.__dict__["forward"] = functools.partial(_call, *route)
     return module
 
 

@@ -67,7 +67,7 @@ class TensorPipeRpcBackendOptions(RpcBackendOptions):
         self.device_maps[to] = merged
 
     def set_devices(self, devices: Iterable[DeviceType]) -> None:
-        """Sets the GPUs on which handlers get a stream. Default: those in any map to or from here."""
+        """Sets the GPUs on which handlers get a stream. Default: those that any map names here."""
         listed = [_device(device) for device in devices]
         for device in listed:
             if device.type != "cuda":

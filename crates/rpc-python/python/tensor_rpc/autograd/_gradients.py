@@ -21,7 +21,9 @@ def add(graph: Graph, leaves: dict[Any, Any], gradients: list[Any]) -> None:
                 graph.gradients[leaf] = _own(leaf, gradient, storages)
             else:
                 # Torch adds sparse to dense, and not the other way round.
-                graph.gradients[leaf] = gradient + earlier if earlier.is_sparse else earlier + gradient
+                graph.gradients[leaf] = (
+                    gradient + earlier if earlier.is_sparse else earlier + gradient
+                )
     for leaf, gradient in new.items():
         _run_hooks(leaves[leaf], gradient)
     # Handlers on other streams will read them.
@@ -34,7 +36,10 @@ def _own(leaf: Any, gradient: Any, storages: set[int]) -> Any:
 
     The engine may give two leaves the same tensor, or one that repeats a single element.
     """
-    if type(gradient) is not torch.Tensor or gradient.layout not in (torch.strided, torch.sparse_coo):
+    if type(gradient) is not torch.Tensor or gradient.layout not in (
+        torch.strided,
+        torch.sparse_coo,
+    ):
         return gradient.clone()
     values = gradient._values() if gradient.is_sparse else gradient
     if gradient.is_sparse or leaf.layout is not torch.strided:

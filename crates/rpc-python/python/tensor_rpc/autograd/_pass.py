@@ -55,7 +55,7 @@ class Pass:
         self._failure: str | None = None
 
     def explore(self, outputs: list[Any]) -> list[tuple[str, int]]:
-        """Adds all that these depend on. Gives the sender and number of each newly found message."""
+        """Adds all that these depend on. Gives the sender and number of each new message."""
         self._outputs += outputs
         found: list[tuple[str, int]] = []
         nodes = self._nodes
@@ -82,8 +82,9 @@ class Pass:
     def _expect(self, message: Received, found: list[tuple[str, int]]) -> None:
         if message.context_id != self._graph.id:
             raise RuntimeError(
-                f"this graph has a tensor that came from {message.sender!r} in the autograd context "
-                f"{message.context_id}, and this is {self._graph.id}: detach() it, or fetch it again"
+                f"this graph has a tensor that came from {message.sender!r} in the autograd "
+                f"context {message.context_id}, and this is {self._graph.id}: detach() it, or "
+                "fetch it again"
             )
         if message not in self._open:
             self._open[message] = {}
