@@ -1,6 +1,6 @@
 //! Serde for whole values: the MessagePack payload, with its tensors and references set aside.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::thread::LocalKey;
 
 use rmp::Marker;
@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::aside::{INCOMING, OUTGOING, Payload, lone_tensor};
 use super::recycled::{Recycle, Recycled, Spares};
+use super::strict::Strict;
 use super::{Reference, depth};
 use crate::device::Storage;
 use crate::error::{CallErrorKind, Failure};
@@ -100,7 +101,6 @@ impl Message {
             return Ok(tensor);
         }
         depth::check(payload)?;
-        let mut unknown = None;
         let mut reader = Payload::from_read_ref(&payload[..]);
         // Watching for unknown fields has a cost, and only a map can have any.
         let plain = payload.len() <= 32
@@ -109,17 +109,9 @@ impl Message {
                 .any(|byte| matches!(byte, 0x80..=0x8f | 0xde | 0xdf));
         let value = INCOMING.set(tables, || match plain {
             true => T::deserialize(&mut reader),
-            false => serde_ignored::deserialize(&mut reader, |path| {
-                unknown.get_or_insert_with(|| path.to_string());
-            })
-            // The watcher refuses a map whose keys it cannot print, such as tuples or floats.
-            .or_else(|_| T::deserialize(&mut Payload::from_read_ref(&payload[..]))),
+            false => T::deserialize(Strict(&mut reader, &Cell::default())),
         });
-        match (value, unknown) {
-            (Ok(value), None) => Ok(value),
-            (Ok(_), Some(field)) => Err(format!("unknown field {field:?}")),
-            (Err(error), _) => Err(describe::<T>(&error)),
-        }
+        value.map_err(|error| describe::<T>(&error))
     }
 }
 

@@ -16,6 +16,7 @@ mod recycled;
 mod reference;
 mod sealed;
 mod spans;
+mod strict;
 
 pub use aside::Given;
 pub(crate) use body::{Attachment, MAX_ATTACHMENTS};

@@ -188,6 +188,12 @@ fn a_struct_that_changed_is_an_error_and_not_a_misread() {
             .unwrap_err()
             .contains("unknown field \"columns\"")
     );
+    let nested = BTreeMap::from([(
+        (1u8, 2u8),
+        Some(Ok::<_, ()>([BTreeMap::from([("rows", 1), ("z", 1)])])),
+    )]);
+    let read = unpack::<BTreeMap<(u8, u8), Option<Result<[Size; 1], ()>>>>(&pack(&nested));
+    assert!(read.unwrap_err().contains("unknown field \"z\""));
 }
 
 #[test]
