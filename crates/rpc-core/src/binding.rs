@@ -34,11 +34,14 @@ pub fn serve_unpooled(name: &str, handler: fn(Duty, Raw)) -> bool {
     call::add_function(name, None, Handler::Unpooled(handler))
 }
 
-/// A call that waits for no batch, as its caller may not be back soon.
+/// A call that waits for no batch, as its caller may not be back soon. If it makes a value and times out
+/// once it has been sent, the value is made all the same; see [`is_late`].
+///
+/// `depth` counts outside a handler. For a callback it is that of the call which the callback follows.
 #[inline]
-pub fn call(function: impl Into<Cow<'static, str>>, arguments: Raw) -> Call<Raw> {
+pub fn call(function: impl Into<Cow<'static, str>>, arguments: Raw, depth: u16) -> Call<Raw> {
     let mut call = Call::encoded(function.into(), Ok(arguments.0));
-    call.options.prompt = true;
+    (call.options.is_bound, call.options.depth) = (true, depth);
     call
 }
 
@@ -73,6 +76,11 @@ impl Raw {
 pub fn name_of<T>(rref: &RRef<T>) -> (u32, u64) {
     let key = rref.hold().key;
     (key.creator().0, key.number())
+}
+
+/// Whether this reference's own call to make its value has timed out.
+pub fn is_late<T>(rref: &RRef<T>) -> bool {
+    rref.hold().is_late.load(SeqCst)
 }
 
 /// Gives the builder an introduction.

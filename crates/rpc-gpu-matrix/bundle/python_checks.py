@@ -105,6 +105,13 @@ def a_reference_is_to_the_finished_value(device: str) -> None:
     expect(rpc.rpc_sync("caller", fetch, (rref,)), x + 1)
 
 
+@check
+def a_futures_value_may_have_references(device: str) -> None:
+    x = torch.ones(3, device=device)
+    rref, y = rpc.rpc_async("callee", identity, ((rpc.RRef(x), x),)).wait()
+    expect(rref.local_value(), y)
+
+
 def send_back(device: str) -> str:
     try:
         rpc.rpc_sync("caller", identity, (torch.ones(1, device=device),))

@@ -53,7 +53,6 @@ impl Agent {
                 return Err(PyTypeError::new_err(why));
             }
             (address.function, address.dialect) = (name.to_str()?.to_owned().into(), Dialect::Rust);
-            address.is_recorded = false;
             return Request::new(
                 &self.0,
                 address,
@@ -216,8 +215,9 @@ impl Agent {
     ) -> PyResult<Reference> {
         let to = self.0.find(&to)?;
         let request = self.request(Address::python(&to, MAKE), func, (args, kwargs), timeout)?;
-        let rref = request.leave(|call, _| self.0.agent.remote(&to, call.returning()));
-        Ok(Reference::new(&self.0, rref))
+        let made =
+            request.leave(|call, timeout| (self.0.agent.remote(&to, call.returning()), timeout));
+        Ok(Reference::making(&self.0, made))
     }
 
     /// For a quick function of distributed autograd's. With `by_map_back`, the result comes as that

@@ -6,8 +6,8 @@ use std::task::{Wake, Waker};
 use std::time::Duration;
 
 use parking_lot::Mutex;
+use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
-use pyo3::{IntoPyObjectExt, intern};
 use rpc_core::binding::{self, Chore, Raw};
 use rpc_core::{Call, CallError, Reply, WorkerInfo};
 
@@ -16,7 +16,7 @@ use crate::completers::Task;
 use crate::contexts::{self, Scope};
 use crate::errors;
 use crate::interpreter::{self, check_signals, python};
-use crate::tensor::{Loan, on_own_streams};
+use crate::tensor::{Loan, on_own_streams, outside_inference_mode};
 use crate::worker::Worker;
 
 /// A call that is ready to be sent.
@@ -58,8 +58,8 @@ struct Subject {
     callee: Py<PyAny>,
     dialect: Dialect,
     timeout: Duration,
-    /// The autograd context, for callbacks.
-    context: Option<u64>,
+    /// For its future's callbacks.
+    scope: Scope,
 }
 
 impl<'py> Request<'py> {
@@ -78,7 +78,8 @@ impl<'py> Request<'py> {
                     .call0()?
                     .is_truthy()? =>
             {
-                worker.contexts.note_peer(id, to).then_some(id)
+                (address.dialect == Dialect::Rust || worker.contexts.note_peer(id, to))
+                    .then_some(id)
             }
             _ => None,
         };
@@ -89,13 +90,13 @@ impl<'py> Request<'py> {
         Ok(Self {
             function: address.function,
             arguments: codec::encode(worker, &arguments, address.dialect, recording)?,
-            context: scope.metadata(context),
+            context: scope.metadata(context.filter(|_| address.dialect == Dialect::Python)),
             subject: Subject {
                 worker: worker.clone(),
                 callee: callee.unbind(),
                 dialect: address.dialect,
                 timeout: worker.timeout(timeout)?,
-                context,
+                scope: Scope::of_callback(context, scope.depth),
             },
         })
     }
@@ -103,7 +104,8 @@ impl<'py> Request<'py> {
     #[inline]
     fn send<T: Send>(self, send: impl FnOnce(Call<Raw>) -> T + Send) -> ((T, Loan<'py>), Subject) {
         let sent = self.arguments.send(|raw| {
-            let call = binding::call(self.function, raw).timeout(self.subject.timeout);
+            let call = binding::call(self.function, raw, self.subject.scope.depth)
+                .timeout(self.subject.timeout);
             send(match self.context {
                 Some(context) => call.metadata(contexts::METADATA, context),
                 None => call,
@@ -165,7 +167,15 @@ impl Subject {
         outcome: Result<Raw, CallError>,
     ) -> PyResult<Bound<'py, PyAny>> {
         match outcome {
-            Ok(raw) => codec::decode(py, &self.worker, raw, self.dialect),
+            Ok(mut raw) => {
+                let has_tensors = !raw.tensors().is_empty();
+                let decode = || codec::decode(py, &self.worker, raw, self.dialect);
+                if has_tensors {
+                    outside_inference_mode(py, decode)
+                } else {
+                    decode()
+                }
+            }
             Err(error) => {
                 let name = python!(py, "tensor_rpc._names", "describe")?.call1((&self.callee,))?;
                 Err(errors::of_call(&error, name.extract()?, self.timeout))
@@ -223,10 +233,7 @@ impl Task for Promise {
             .take()
             .or_else(|| open.reply.poll_raw(Waker::noop()));
         let outcome = outcome.expect("it is woken once its reply has come");
-        let scope = Scope::of_callback(open.subject.context);
-        if let Err(error) =
-            scope.enter(|| on_own_streams(py, &self.worker, || open.complete(py, outcome)))
-        {
+        if let Err(error) = on_own_streams(py, &self.worker, || open.complete(py, outcome)) {
             error.write_unraisable(py, None);
         }
     }
@@ -235,17 +242,17 @@ impl Task for Promise {
 impl Open {
     fn complete(self, py: Python<'_>, outcome: Result<Raw, CallError>) -> PyResult<()> {
         let future = self.future.bind(py);
-        match self.subject.read(py, outcome) {
-            Ok(result) => interpreter::call(
-                python!(py, "tensor_rpc._futures", "set_result")?,
-                (future, result),
-            ),
-            Err(error) => interpreter::call(
-                &future.getattr(intern!(py, "_fail"))?,
-                (error.into_value(py),),
-            ),
-        }
-        .map(drop)
+        let complete = || match self.subject.read(py, outcome) {
+            Ok(result) => {
+                let set_result = python!(py, "tensor_rpc._futures", "set_result")?;
+                interpreter::call(set_result, (future, result))
+            }
+            Err(error) => {
+                let fail = python!(py, "tensor_rpc._futures", "fail")?;
+                interpreter::call(fail, (future, error.into_value(py)))
+            }
+        };
+        self.subject.scope.enter(complete).map(drop)
     }
 }
 
@@ -255,13 +262,15 @@ pub(crate) struct Pending(Arc<Promise>);
 
 #[pymethods]
 impl Pending {
+    /// Whether the call is that of a parent process, so that no reply comes here.
+    #[getter]
+    fn is_inherited(&self) -> bool {
+        binding::is_inherited(&self.0.worker.agent)
+    }
+
     /// Waits for the reply and completes the future on this thread, unless another has taken that on.
     fn complete_here(&self, py: Python<'_>) -> PyResult<bool> {
-        let open =
-            (!binding::is_inherited(&self.0.worker.agent)).then(|| self.0.open.lock().take());
-        let Some(mut open) =
-            open.ok_or_else(|| errors::runtime(rpc_core::CallErrorKind::Forked))?
-        else {
+        let Some(mut open) = self.0.open.lock().take() else {
             return Ok(false);
         };
         let outcome = match open.outcome.take() {

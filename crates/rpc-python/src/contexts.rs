@@ -11,7 +11,7 @@ use std::time::SystemTime;
 
 use parking_lot::Mutex;
 use pyo3::prelude::*;
-use rpc_core::CallContext;
+use rpc_core::binding::Duty;
 
 use crate::errors::runtime;
 
@@ -152,6 +152,19 @@ impl Contexts {
             .collect()
     }
 
+    /// Calls a function of C's if at most one context is alive. It keeps the GIL from the check on, so no
+    /// handler of another context runs in between.
+    fn call_if_alone(
+        &self,
+        function: &Bound<'_, PyAny>,
+        argument: &Bound<'_, PyAny>,
+    ) -> PyResult<()> {
+        if self.__len__() <= 1 {
+            function.call1((argument,))?;
+        }
+        Ok(())
+    }
+
     fn peers(&self, id: u64) -> PyResult<BTreeSet<String>> {
         Ok(self.0.lock().get(id)?.peers.clone())
     }
@@ -173,13 +186,14 @@ impl Contexts {
 }
 
 thread_local! {
-    static SCOPE: Cell<Scope> = const { Cell::new(Scope::of_callback(None)) };
+    static SCOPE: Cell<Scope> = const { Cell::new(Scope::of_callback(None, 0)) };
 }
 
-/// A thread's part in a context.
+/// What a thread's calls take over from the handler or the callback that it runs.
 #[derive(Clone, Copy)]
 pub(crate) struct Scope {
     pub(crate) context: Option<u64>,
+    pub(crate) depth: u16,
     /// Whether the thread serves a call with a context, which rpc-core passes on unless told otherwise.
     inherits: bool,
 }
@@ -190,16 +204,24 @@ impl Scope {
         SCOPE.get()
     }
 
-    pub(crate) const fn of_callback(context: Option<u64>) -> Self {
+    pub(crate) const fn of_callback(context: Option<u64>, depth: u16) -> Self {
         let inherits = false;
-        Self { context, inherits }
+        Self {
+            context,
+            depth,
+            inherits,
+        }
     }
 
+    /// With no `contexts`, the call joins none.
     #[inline]
-    pub(crate) fn of_handler(contexts: &Contexts, call: &CallContext) -> Self {
+    pub(crate) fn of_handler(contexts: Option<&Contexts>, duty: &Duty) -> Self {
+        let call = duty.context();
         let id = call.metadata(METADATA).and_then(|id| id.parse().ok());
         Self {
-            context: id.filter(|&id| contexts.join(id, call.caller().name())),
+            context: id
+                .filter(|&id| contexts.is_some_and(|all| all.join(id, call.caller().name()))),
+            depth: duty.depth().saturating_add(1),
             inherits: id.is_some(),
         }
     }

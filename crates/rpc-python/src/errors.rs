@@ -27,9 +27,7 @@ pub(crate) fn of_call(error: &CallError, function: &str, timeout: Duration) -> P
             timeout.as_millis()
         ),
         CallErrorKind::NotMade { cause, worker, .. } => match **cause {
-            CallErrorKind::TimedOut => format!(
-                "RRef creation via rpc.remote() timed out: the RPC ran for more than its timeout on {worker:?}"
-            ),
+            CallErrorKind::TimedOut => return late(worker),
             _ => format!(
                 "RRef creation on {worker:?} failed: {}",
                 in_python_terms(cause)
@@ -40,6 +38,13 @@ pub(crate) fn of_call(error: &CallError, function: &str, timeout: Duration) -> P
             in_python_terms(kind)
         ),
     })
+}
+
+/// For a use of a value that `owner` has not made in time.
+pub(crate) fn late(owner: &str) -> PyErr {
+    runtime(format_args!(
+        "RRef creation via rpc.remote() timed out on {owner:?}: RPC ran for more than set timeout"
+    ))
 }
 
 fn in_python_terms(text: impl Display) -> String {

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
+use std::time::{Duration, Instant};
 
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
@@ -69,6 +70,8 @@ impl Drop for Kept {
 pub(crate) struct Reference {
     pub(crate) rref: RRef<Kept>,
     worker: Arc<Worker>,
+    /// When this worker's call to make the value was sent, and its timeout.
+    making: Option<(Instant, Duration)>,
     _token: Arc<()>,
 }
 
@@ -77,7 +80,16 @@ impl Reference {
         Self {
             rref,
             worker: worker.clone(),
+            making: None,
             _token: worker.token.clone(),
+        }
+    }
+
+    /// For a value that a call with this timeout has just been sent to make.
+    pub(crate) fn making(worker: &Arc<Worker>, (rref, timeout): (RRef<Kept>, Duration)) -> Self {
+        Self {
+            making: Some((Instant::now(), timeout)),
+            ..Self::new(worker, rref)
         }
     }
 
@@ -89,6 +101,9 @@ impl Reference {
         kwargs: Option<Bound<'py, PyDict>>,
         timeout: f64,
     ) -> PyResult<Request<'py>> {
+        if binding::is_late(&self.rref) {
+            return Err(errors::late(self.rref.owner().name()));
+        }
         let address = Address::python(
             self.rref.owner(),
             if method.is_none() { FETCH } else { METHOD },
@@ -124,6 +139,13 @@ impl Reference {
     #[getter]
     fn name(&self) -> (u32, u64) {
         binding::name_of(&self.rref)
+    }
+
+    /// The seconds until the call that makes the value times out, if this worker has made that call.
+    #[getter]
+    fn time_left(&self) -> Option<f64> {
+        let (sent, timeout) = self.making?;
+        Some(timeout.saturating_sub(sent.elapsed()).as_secs_f64())
     }
 
     /// On the owner: the value itself, once it has been made.
@@ -171,13 +193,10 @@ impl Reference {
         timeout: f64,
     ) -> PyResult<Self> {
         let request = self.request(method, args, kwargs, timeout)?;
-        let rref = request.leave(|call, timeout| {
-            self.rref
-                .with()
-                .timeout(timeout)
-                .remote()
-                .call(call.returning())
+        let made = request.leave(|call, timeout| {
+            let keeping = self.rref.with().timeout(timeout).remote();
+            (keeping.call(call.returning()), timeout)
         });
-        Ok(Self::new(&self.worker, rref))
+        Ok(Self::making(&self.worker, made))
     }
 }

@@ -71,7 +71,10 @@ struct Answer {
 fn serve(duty: Duty, raw: Raw, dialect: Dialect) {
     let doorway = duty.context().state::<Doorway>().ok();
     if let Some(worker) = doorway.and_then(|doorway| doorway.wait().upgrade()) {
-        let scope = Scope::of_handler(&worker.contexts, duty.context());
+        let scope = Scope::of_handler(
+            (dialect == Dialect::Python).then_some(&worker.contexts),
+            &duty,
+        );
         let answer = Answer {
             duty,
             worker: worker.clone(),
@@ -97,22 +100,7 @@ impl Answer {
             Ok(target) => target.and_then(Result::ok),
             Err(error) => return self.finish(py, Err(error)),
         };
-        let outcome =
-            codec::decode(py, &self.worker, raw, self.dialect).and_then(|request| {
-                match (self.dialect, target) {
-                    (Dialect::Rust, _) => {
-                        let run = python!(py, "tensor_rpc._by_name", "run")?;
-                        interpreter::call(run, (self.duty.function(), request))
-                    }
-                    (_, None) => {
-                        interpreter::call(python!(py, "tensor_rpc._serving", "run")?, (request,))
-                    }
-                    (_, Some(value)) => interpreter::call(
-                        python!(py, "tensor_rpc._serving", "run_method")?,
-                        (value, request),
-                    ),
-                }
-            });
+        let outcome = self.call(py, raw, target);
         match outcome
             .as_ref()
             .map(|result| result.cast_exact::<Postponed>())
@@ -128,6 +116,29 @@ impl Answer {
                 }
             }
             _ => self.finish(py, outcome),
+        }
+    }
+
+    #[inline]
+    fn call<'py>(
+        &self,
+        py: Python<'py>,
+        raw: Raw,
+        target: Option<Bound<'py, PyAny>>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        // An earlier handler may have left it off on this thread.
+        python!(py, "tensor_rpc._torch", "set_grad_enabled")?.call1((true,))?;
+        let request = codec::decode(py, &self.worker, raw, self.dialect)?;
+        match (self.dialect, target) {
+            (Dialect::Rust, _) => {
+                let run = python!(py, "tensor_rpc._by_name", "run")?;
+                interpreter::call(run, (self.duty.function(), request))
+            }
+            (_, None) => interpreter::call(python!(py, "tensor_rpc._serving", "run")?, (request,)),
+            (_, Some(value)) => {
+                let run = python!(py, "tensor_rpc._serving", "run_method")?;
+                interpreter::call(run, (value, request))
+            }
         }
     }
 

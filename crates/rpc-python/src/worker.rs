@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
-use pyo3::types::{PyInt, PyString};
+use pyo3::types::PyString;
 use rpc_core::{Agent, WorkerInfo};
 
 use crate::completers::Completers;
@@ -80,7 +80,7 @@ impl Worker {
     pub(crate) fn find(&self, to: &Bound<'_, PyAny>) -> PyResult<WorkerInfo> {
         let found = if let Ok(name) = to.cast::<PyString>() {
             self.agent.worker(name.to_str()?)
-        } else if to.is_instance_of::<PyInt>() {
+        } else if to.hasattr(pyo3::intern!(to.py(), "__index__"))? {
             to.extract::<u32>()
                 .ok()
                 .and_then(|id| self.agent.worker(id))

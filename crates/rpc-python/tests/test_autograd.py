@@ -1,6 +1,7 @@
 """Gradients through calls are those of a local run."""
 
 import collections
+import gc
 import os
 import random
 import threading
@@ -288,6 +289,7 @@ def test_ddp_reduces_its_gradients_even_those_that_a_replica_did_not_use(tmp_pat
             model = torch.nn.parallel.DistributedDataParallel(
                 Branches(), find_unused_parameters=True, gradient_as_bucket_view=True
             )
+            gc.freeze()
             model.module.branches[rank].weight.register_hook(lambda gradient: gradient * 10)
             for _ in range(3):
                 with autograd.context() as context:
@@ -299,3 +301,67 @@ def test_ddp_reduces_its_gradients_even_those_that_a_replica_did_not_use(tmp_pat
         rpc.shutdown()
 
     fork(work, 2)
+
+
+def two_heads(x):
+    used, unused = WEIGHTS[0].exp() * x, WEIGHTS[1].exp() * x
+    unused.register_hook(lambda gradient: gradient.clamp(-1, 1))
+    return used, unused
+
+
+@group()
+def test_an_unused_tensor_in_a_used_message_is_left_alone():
+    with autograd.context() as context:
+        for count, head in enumerate(rpc.rpc_sync("w1", two_heads, (2,)), 1):
+            autograd.backward(context, [head.sum()])
+            gradients, _ = rpc.rpc_sync("w1", report, (context,))
+            assert sum(gradient is not None for gradient in gradients) == count
+
+
+def scaled(parameter):
+    return parameter * parameter.scale
+
+
+@group()
+def test_a_parameters_attributes_and_a_lazy_module_travel_in_a_context():
+    p, q = torch.nn.Parameter(torch.tensor(3.0)), torch.nn.Parameter(torch.tensor(5.0))
+    p.scale = q
+    with autograd.context() as context:
+        assert echo(torch.nn.LazyLinear(2))(torch.ones(3)).shape == (2,)
+        autograd.backward(context, [rpc.rpc_sync("w1", scaled, (p,))])
+        assert [autograd.get_gradients(context)[it] for it in (p, q)] == [5, 3]
+
+
+def turn_gradients_off():
+    torch.set_grad_enabled(False)
+
+
+@group(num_worker_threads=1)
+def test_no_mode_of_a_waiter_or_of_an_earlier_handler_loses_a_gradient():
+    x = torch.tensor(3.0, requires_grad=True)
+    for mode in [torch.no_grad, torch.inference_mode] * 10:
+        rpc.rpc_sync("w1", turn_gradients_off)
+        with autograd.context() as context:
+            future = rpc.rpc_async("w1", torch.square, (x,))
+            with mode():
+                y = future.wait()
+            autograd.backward(context, [y + x])
+            assert autograd.get_gradients(context)[x] == 7
+    with autograd.context(), pytest.raises(RuntimeError, match="carries no gradients"):
+        rpc.rpc_sync("w1", "any", (x,))
+
+
+def with_hook(is_stuck):
+    y = WEIGHTS[0] * 2
+    y.register_hook(lambda _: wait_for_gate() if is_stuck else 1 / 0)
+    return y
+
+
+@group(size=4)
+def test_an_error_reaches_the_caller_while_other_workers_are_stuck():
+    with autograd.context() as context:
+        roots = [rpc.rpc_sync(to, with_hook, (to != 2,)).sum() for to in (1, 2, 3)]
+        with pytest.raises(RuntimeError, match="Error on Node 2: division by zero"):
+            autograd.backward(context, roots)
+    for to in 1, 3:
+        rpc.rpc_sync(to, open_gate)

@@ -2,6 +2,8 @@
 
 import asyncio
 import concurrent.futures
+import contextlib
+import gc
 import os
 import sys
 import threading
@@ -269,3 +271,57 @@ def test_memory_stays_flat():
     before, after = traffic(), traffic()
     # One tensor kept in each round would be 18 MB.
     assert all(late - early < 6e6 for early, late in zip(before, after, strict=True))
+
+
+@group()
+def test_a_failed_future_keeps_none_of_its_waiters_frames():
+    def wait_in_vain(read):
+        local, future = Tracked(), rpc.rpc_async("w1", fail, ("",))
+        with contextlib.suppress(KeyError):
+            read(future)
+        return local
+
+    for read in (
+        lambda future: future.wait(),
+        lambda future: torch.futures.wait_all([future]),
+        lambda future: (future.then(id).wait(), future.value()),
+        lambda future: asyncio.run(asyncio.wait_for(future, 20)),
+    ):
+        wait_in_vain(read)
+    until(lambda: gc.collect() >= 0 and not alive)
+
+
+@group()
+def test_wait_all_raises_at_the_first_failure():
+    futures = [rpc.rpc_async("w1", note_after_gate, (0,)), rpc.rpc_async("w1", fail, ("",))]
+    with pytest.raises(KeyError):
+        torch.futures.wait_all(futures)
+    rpc.rpc_sync("w1", open_gate)
+
+
+def fetch(rref):
+    return rref.local_value()
+
+
+@group()
+def test_a_value_that_is_made_late_fails_only_its_makers_later_uses():
+    echo(0)
+    rref = rpc.remote("w1", note_after_gate, (0,), timeout=0.5)
+    early, elsewhere = rref._get_type(blocking=False), rpc.rpc_async("w1", fetch, (rref,))
+    with pytest.raises(RuntimeError, match="RPC ran for more than"):
+        rref._get_future().wait()
+    rpc.rpc_sync("w1", open_gate)
+    assert early.wait() is type(None) and elsewhere.wait() is None
+    with pytest.raises(RuntimeError, match="RRef creation"):
+        rref.to_here()
+
+
+def call_from_callback():
+    again = lambda _: rpc.rpc_sync("w1", identity, (1,))  # noqa: E731
+    return rpc.rpc_async("w0", time.sleep, (0.01,)).then(again).wait()
+
+
+@group(rpc_timeout=20)
+def test_a_callbacks_calls_count_as_nested():
+    futures = [rpc.rpc_async("w1", call_from_callback) for _ in range(400)]
+    assert sum(torch.futures.wait_all(futures)) == 400

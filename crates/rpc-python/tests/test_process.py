@@ -1,5 +1,6 @@
 """Signals, forks, exits, `install()`, and other installations of torch."""
 
+import concurrent.futures
 import os
 import signal
 import threading
@@ -95,12 +96,18 @@ def test_a_data_loaders_forks_get_private_copies_and_disturb_nothing():
 
 @group()
 def test_a_forked_child_can_join_a_group_of_its_own(tmp_path):
+    inherited = rpc.rpc_async("w1", wait_for_gate)
+    inherited.then(id)
+
     def child(rank):
+        with pytest.raises(RuntimeError, match="belongs to the parent"):
+            inherited.wait()
         join(rank, 2, (tmp_path / "inner").as_uri())
         assert echo(2) == 2
         rpc.shutdown()
 
     fork(child, 2)
+    rpc.rpc_sync("w1", open_gate)
     assert echo(1) == 1
 
 
@@ -131,6 +138,43 @@ def test_the_interpreter_exits_cleanly_under_busy_handlers(tmp_path):
         sys.exit(0)
     """
     python(write_script(tmp_path, script), (tmp_path / "store").as_uri())
+
+
+def test_an_exit_hook_from_before_the_import_can_use_the_agent(tmp_path):
+    script = """
+        import atexit, sys
+
+        atexit.register(lambda: (print(rpc.rpc_sync("w", abs, (-7,))), rpc.shutdown()))
+        sys.modules["torch"] = None
+        import tensor_rpc as rpc
+
+        rpc.init_rpc("w", None, 0, 1, rpc.TensorPipeRpcBackendOptions(init_method=sys.argv[1]))
+    """
+    done = python(write_script(tmp_path, script), (tmp_path / "store").as_uri())
+    assert (done.stdout, done.stderr) == ("7\n", "")
+
+
+def test_a_watchdog_can_stop_a_shutdown(tmp_path):
+    def work(rank):
+        join(rank, 2, (tmp_path / "store").as_uri())
+        if rank == 0:
+            with concurrent.futures.ThreadPoolExecutor() as pool:
+                watchdog = pool.submit(lambda: (gate.wait(), rpc.shutdown(graceful=False)))
+                with pytest.raises(RuntimeError):
+                    rpc.shutdown()
+                watchdog.result()
+        else:
+            with pytest.raises(RuntimeError, match="shut down"):
+                rpc.rpc_sync("w0", open_gate_and_hang)
+
+    fork(work, 2)
+
+
+def open_gate_and_hang():
+    # Time for the main thread to get into its shutdown.
+    time.sleep(0.3)
+    gate.set()
+    threading.Event().wait()
 
 
 USER = """

@@ -96,3 +96,15 @@ def test_a_remote_module_is_a_module_wherever_it_is_sent():
         assert module.train() is module and is_training(module)
     with pytest.raises(ValueError, match="Could not parse"):
         RemoteModule("/cpu", layer)
+
+
+@group()
+def test_a_lone_trainers_graph_from_before_a_step_is_an_error():
+    module = RemoteModule("w1", Offset)
+    optimizer = DistributedOptimizer(torch.optim.SGD, module.remote_parameters(), lr=1)
+    with autograd.context() as context:
+        first, second = (module(torch.ones(1000, requires_grad=True)) for _ in range(2))
+        autograd.backward(context, [first])
+        optimizer.step(context)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            autograd.backward(context, [second])

@@ -61,7 +61,7 @@ def test_random_plain_data_keeps_its_values_and_types():
 
 @group()
 def test_an_object_that_comes_twice_arrives_as_one():
-    for one in [1], {"a": 1}, torch.ones(2), np.ones(2), Box([1]):
+    for one in [1], {"a": 1}, torch.ones(2), np.ones(2), Box([1]), rpc.RRef(1):
         a, b, (c,) = echo([one, one, (one,)])
         assert a is b is c
     cycle = []
@@ -173,6 +173,8 @@ def test_arrays_arrive_equal_and_writable():
         grid.T,
         grid[::2, 1::3],
         grid.astype(">f4"),
+        np.frombuffer(bytes(8000)),
+        np.frombuffer(bytes(8000), "datetime64[s]"),
         np.array(5),
         np.empty((0, 3)),
         np.array([True, False]),
@@ -233,3 +235,12 @@ def test_what_cannot_be_pickled_fails_in_the_caller():
         with pytest.raises((pickle.PicklingError, AttributeError), match="lambda"):
             call("w1", lambda: 1)
     assert echo(1) == 1
+
+
+@group()
+def test_a_result_is_aligned_and_free_of_the_waiters_modes():
+    assert all(echo(torch.ones(size)).data_ptr() % 64 == 0 for size in range(1, 300))
+    x, sparse = torch.ones(2), torch.ones(2).to_sparse()
+    with torch.inference_mode(), torch.device("meta"):
+        results = echo(x), rpc.rpc_async("w1", identity, (x,)).wait(), echo(sparse)
+    assert all(it.is_cpu and not it.is_inference() for it in results)

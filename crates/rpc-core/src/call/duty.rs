@@ -31,6 +31,12 @@ impl Duty {
         self.function
     }
 
+    /// How many calls this one is nested in.
+    #[inline]
+    pub fn depth(&self) -> u16 {
+        self.responder.served().depth
+    }
+
     /// Whether the result is to stay here, by [`Self::keep`].
     #[inline]
     pub fn keeps(&self) -> bool {

@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use super::context::{self, Served};
 use super::hub::Hub;
@@ -10,7 +11,7 @@ use super::refs::{Encoder, Hold, Value};
 use super::slot::Slot;
 use super::{Call, CallContext, Reply};
 use crate::device::Device;
-use crate::error::CallErrorKind;
+use crate::error::{CallErrorKind, Cause, Failure};
 use crate::id::WorkerKey;
 
 /// An agent, and the call that its calls are nested in. With none, that is the one whose handler this
@@ -25,11 +26,16 @@ pub(crate) struct Origin<'a> {
 pub(super) struct Making {
     hold: Arc<Hold>,
     function: Cow<'static, str>,
+    is_bound: bool,
 }
 
 impl Making {
-    pub(super) fn fail(&self, why: CallErrorKind) {
-        let why = why.in_making(&self.function, self.hold.owner().name());
+    pub(super) fn fail(&self, failure: Failure) {
+        let Cause { kind, may_have_run } = *failure.0;
+        if self.is_bound && may_have_run && kind == CallErrorKind::TimedOut {
+            return self.hold.is_late.store(true, Relaxed);
+        }
+        let why = kind.in_making(&self.function, self.hold.owner().name());
         self.hold.hub.give_up_making(&self.hold, why);
     }
 }
@@ -87,6 +93,7 @@ impl Origin<'_> {
         let making = || Making {
             hold: hold.clone(),
             function: call.function.clone(),
+            is_bound: call.options.is_bound,
         };
         let aim = Aim {
             target,
@@ -109,8 +116,13 @@ impl Origin<'_> {
             )
         });
         if let Err(why) = started {
-            let (hold, function) = (hold.clone(), call.function);
-            Making { hold, function }.fail(why);
+            let (hold, function, is_bound) = (hold.clone(), call.function, call.options.is_bound);
+            Making {
+                hold,
+                function,
+                is_bound,
+            }
+            .fail(why.not_run());
         }
         hold
     }

@@ -102,6 +102,7 @@ impl Hub {
             Moment::now()
         };
         let mut header = Header::new(Kind::Request, 0);
+        header.depth = options.depth % DEPTHS_OF_ORPHANS;
         let mut inherited = Moment::NEVER;
         let runs_on = options.detached || aim.makes.is_some();
         if let Some(parent) = parent {
@@ -161,7 +162,8 @@ impl Hub {
             (frame.parcels.iter_mut()).try_for_each(Parcel::snapshot_foreign)?;
             state = peer.state.lock();
         }
-        let too_late = (state.leaving && parent.is_none()).then_some(CallErrorKind::PeerLeft);
+        let too_late = (state.leaving && parent.is_none() && options.depth == 0)
+            .then_some(CallErrorKind::PeerLeft);
         if let Some(refusal) = state.refusal().or(too_late) {
             drop(state);
             return Err(refusal);
@@ -183,7 +185,7 @@ impl Hub {
         let id = match state.outbox.submit(call, aim.when_full == WhenFull::Wait) {
             Ok(Admission::Departs(departure)) => {
                 let id = departure.id;
-                self.depart_in_stream(state, departure, (others, options.prompt), now);
+                self.depart_in_stream(state, departure, (others, options.is_bound), now);
                 id
             }
             Ok(Admission::Queued(id, account)) => {

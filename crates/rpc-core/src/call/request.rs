@@ -28,8 +28,10 @@ pub(crate) struct Options {
     pub(crate) detached: bool,
     /// Whether it inherits no deadline, as it may outlast the call that it is made in.
     pub(crate) outlasts: bool,
-    /// Whether it waits for no batch.
-    pub(crate) prompt: bool,
+    /// Whether it is a binding's; see [`crate::binding::call`].
+    pub(crate) is_bound: bool,
+    /// Its depth, if it is made outside any handler.
+    pub(crate) depth: u16,
     /// See [`crate::binding::lend`].
     pub(crate) lends: bool,
     pub(crate) metadata: Metadata,

@@ -30,7 +30,7 @@ impl Slot {
         match (self, outcome) {
             // The caller may have stopped waiting.
             (Self::Reply(sender), outcome) => drop(sender.send(outcome)),
-            (Self::Making(making), Err(failure)) => making.fail(failure.0.kind),
+            (Self::Making(making), Err(failure)) => making.fail(failure),
             (Self::Making(_), Ok(_)) => {}
         }
     }

@@ -43,7 +43,8 @@ impl<'a, T> Proxy<'a, T> {
 
     fn dress<R>(&self, mut call: Call<R>) -> Call<R> {
         call.options = Options {
-            prompt: call.options.prompt,
+            is_bound: call.options.is_bound,
+            depth: call.options.depth,
             ..self.options.clone()
         };
         call

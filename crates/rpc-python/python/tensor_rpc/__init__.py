@@ -3,7 +3,7 @@
 It has the API of `torch.distributed.rpc`, and `install()` puts it in that module's place.
 """
 
-from . import api, backend_registry, constants, functions, internal, options
+from . import _torch, api, backend_registry, constants, functions, internal, options
 from ._agent import TensorPipeAgent
 from ._agent import get_current as _get_current_rpc_agent
 from ._agent import is_set as _is_current_rpc_agent_set
@@ -32,6 +32,10 @@ from .backend_registry import (
     register_backend,
 )
 from .options import RpcBackendOptions, TensorPipeRpcBackendOptions
+
+if _torch.torch is not None:
+    # It must see each DDP module being made.
+    from . import autograd as autograd
 
 __all__ = [
     "BackendType",

@@ -2,10 +2,11 @@
 
 import atexit
 import contextlib
+import functools
 import os
 from typing import Any, NoReturn, cast
 
-from . import _futures, _native
+from . import _futures, _native, _patches
 from ._rendezvous import Plan
 from ._torch import torch
 from ._workers import WorkerInfo
@@ -102,7 +103,8 @@ def start(agent: TensorPipeAgent) -> None:
     if devices:
         torch.cuda.init()
     current, native = agent, agent.native
-    _futures.extend_torch()
+    _patches.apply(bool(devices))
+    _stop_at_exit(os.getpid())
     native.open()
     if not agent.is_static_group:
         _be_known()
@@ -125,18 +127,31 @@ def _be_known() -> None:
 def stop() -> None:
     """Stops the current agent, if there is one, without waiting for its group."""
     global current, native
-    if current is not None:
+    if (agent := current) is not None:
         try:
-            native.shutdown_now()
+            agent.native.shutdown_now()
         finally:
-            current, native = None, _ABSENT
-            _futures.restore_torch()
+            # Another thread may have been stopping it too.
+            if current is agent:
+                current, native = None, _ABSENT
+                _patches.undo()
 
 
-@atexit.register
-def _at_exit() -> None:
-    stop()
-    _native.leave_interpreter()
+class _Exit:
+    """Acts when `atexit` lets go of it, which is after all hooks, since those may use the agent."""
+
+    def __init__(self, process: int) -> None:
+        self._process = process
+
+    def __del__(self) -> None:
+        if os.getpid() == self._process:
+            stop()
+            _native.leave_interpreter()
+
+
+@functools.cache
+def _stop_at_exit(process: int) -> None:
+    atexit.register(id, _Exit(process))
 
 
 os.register_at_fork(after_in_child=_native.forked)

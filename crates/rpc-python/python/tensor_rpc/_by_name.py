@@ -23,6 +23,8 @@ def expose(function: Any = None, /, *, name: str | None = None) -> Any:
     """Lets workers of any language call a function by its name, or by `name`."""
     if function is None:
         return lambda function: _expose(function, name or function.__name__)
+    if not callable(function):
+        raise TypeError('write @expose, or @expose(name="...")')
     return _expose(function, name or function.__name__)
 
 

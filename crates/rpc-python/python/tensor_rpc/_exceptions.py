@@ -9,6 +9,9 @@ from ._names import resolve
 # The text, and the names of the exception's class and of its bases.
 Report = tuple[str, tuple[str, ...]]
 
+# The attribute with the text that one of ours was made from.
+_TEXT = "_rpc_text"
+
 
 def report(error: BaseException, worker: str, rank: int) -> Report:
     """Also prints it, since nobody may be waiting for the result."""
@@ -33,13 +36,35 @@ def rebuild(report: Report) -> Exception:
     text, names = report
     for name in names:
         with contextlib.suppress(AttributeError, ImportError):
-            class_ = resolve(name)
-            try:
-                exception: Exception = class_(text)
-            except Exception as error:
-                return RuntimeError(
-                    f"Failed to create original exception type. Error msg was {error} "
-                    f"Original exception on remote side was {text}"
-                )
-            return exception
+            return _make(resolve(name), text)
     return RuntimeError(text)
+
+
+def _make(class_: type[Exception], text: str) -> Exception:
+    try:
+        exception = class_(text)
+    except Exception as error:
+        return _make(
+            RuntimeError,
+            f"Failed to create original exception type. Error msg was {error} "
+            f"Original exception on remote side was {text}",
+        )
+    vars(exception)[_TEXT] = text
+    return exception
+
+
+def twin(error: Exception) -> Exception:
+    """A new exception of the same class and text, which holds no frames."""
+    return _make(type(error), vars(error).get(_TEXT) or str(error))
+
+
+def detached(error: Exception) -> Exception:
+    """What to raise in place of an exception that a future has raised.
+
+    Torch's future keeps it where the garbage collector cannot see. With a traceback it would keep
+    the waiter's frames in turn, and so the future, for good.
+    """
+    if _TEXT not in vars(error):
+        return error
+    error.__traceback__ = error.__context__ = None
+    return twin(error)

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Generator
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from . import _native
+from . import _exceptions, _native
 from ._torch import torch
 
 T = TypeVar("T")
@@ -21,20 +21,31 @@ else:
     AnyFuture = torch._C.Future
 
 set_result = AnyFuture.set_result
-_wait = AnyFuture.wait
+_wait, _value = AnyFuture.wait, AnyFuture.value
 
 
-def _wait_interruptibly(future: Any) -> Any:
+def _outcome(read: Callable[[Any], Any], future: Any) -> Any:
+    try:
+        return read(future)
+    except Exception as error:
+        raised = _exceptions.detached(error)
+    try:
+        raise raised
+    finally:
+        del raised
+
+
+def wait_interruptibly(future: Any) -> Any:
     if threading.current_thread() is threading.main_thread() and not future.done():
         done = threading.Event()
         AnyFuture.add_done_callback(future, lambda _: done.set())
         # An earlier callback may block, and so hold up that one.
         while not (done.wait(0.05) or future.done()):
             pass
-    return _wait(future)
+    return _outcome(_wait, future)
 
 
-def _await(future: Any) -> Generator[Any, None, Any]:
+def await_future(future: Any) -> Generator[Any, None, Any]:
     if not future.done():
         loop, done = asyncio.get_running_loop(), asyncio.Event()
 
@@ -45,53 +56,52 @@ def _await(future: Any) -> Generator[Any, None, Any]:
 
         future.add_done_callback(wake)
         yield from done.wait().__await__()
-    return _wait(future)
-
-
-def extend_torch() -> None:
-    """While an agent runs, the futures that torch derives from ours act as ours do."""
-    class_: Any = AnyFuture
-    class_.wait, class_.__await__ = _wait_interruptibly, _await
-
-
-def restore_torch() -> None:
-    class_: Any = AnyFuture
-    class_.wait = _wait
-    del class_.__await__
+    return _outcome(_wait, future)
 
 
 class CallFuture(Future[T]):
     """The future of a call. Whoever waits for it reads the link, and completes it."""
 
-    _pending: _native.Pending | None = None
+    _pending: _native.Pending
+    # A waiter must not run callbacks, which may need a lock that it holds.
+    _has_callbacks = False
 
     if not TYPE_CHECKING:
         __init__ = AnyFuture.__init__
 
     def wait(self) -> T:
-        pending = self._pending
-        is_done = pending is not None and pending.complete_here()
-        result: T = _wait(self) if is_done else _wait_interruptibly(self)
+        result: T
+        if self._pending.is_inherited:
+            if not self.done():
+                raise RuntimeError("this call belongs to the parent process, which gets its result")
+        elif not self._has_callbacks and self._pending.complete_here():
+            result = _outcome(_wait, self)
+            return result
+        result = wait_interruptibly(self)
+        return result
+
+    def value(self) -> T:
+        result: T = _outcome(_value, self)
         return result
 
     def add_done_callback(self, callback: Callable[[Any], object]) -> None:
-        # A waiter must not run callbacks, which may need a lock that it holds.
-        self._pending = None
+        self._has_callbacks = True
         super().add_done_callback(callback)
 
     def then(self, callback: Callable[[Any], Any]) -> Any:
-        self._pending = None
+        self._has_callbacks = True
         return super().then(callback)
 
     def __await__(self) -> Generator[Any, None, T]:
-        return _await(self)
+        return await_future(self)
 
-    def _fail(self, error: BaseException) -> None:
-        if isinstance(error, Exception):
-            self.set_exception(error)
-        else:
-            self.set_exception(RuntimeError(f"reading the result was interrupted by {error!r}"))
-            raise error
+
+def fail(future: Any, error: BaseException) -> None:
+    if isinstance(error, Exception):
+        future.set_exception(_exceptions.twin(error))
+    else:
+        fail(future, RuntimeError(f"reading the result was interrupted by {error!r}"))
+        raise error
 
 
 def start(call: Callable[..., _native.Pending], devices: list[Any], *args: Any) -> CallFuture[Any]:

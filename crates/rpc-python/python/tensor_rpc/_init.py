@@ -4,7 +4,7 @@ import operator
 from typing import Any
 
 from . import _agent, _rendezvous, _workers, backend_registry
-from .options import RpcBackendOptions
+from .options import RpcBackendOptions, TensorPipeRpcBackendOptions
 
 
 def init_rpc(
@@ -18,7 +18,7 @@ def init_rpc(
 
     With a `world_size` it waits for all workers. Without one the group is dynamic.
     """
-    options = rpc_backend_options
+    options = _ours(rpc_backend_options)
     if backend is not None and not isinstance(backend, backend_registry._Backends):
         raise TypeError("Argument backend must be a member of BackendType")
     if options is not None and not isinstance(options, RpcBackendOptions):
@@ -49,3 +49,11 @@ def _backend_for(options: RpcBackendOptions | None) -> Any:
         if isinstance(options, type(backend_registry.construct_rpc_backend_options(backend))):
             return backend
     raise TypeError(f"Could not infer backend for options {options}")
+
+
+def _ours(options: Any) -> Any:
+    """Options that were made before `install()` are torch's."""
+    if type(options).__module__ != "torch.distributed.rpc.options":
+        return options
+    names = "num_worker_threads", "rpc_timeout", "init_method", "device_maps", "devices"
+    return TensorPipeRpcBackendOptions(**{name: getattr(options, name) for name in names})

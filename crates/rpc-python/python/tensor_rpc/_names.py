@@ -44,6 +44,6 @@ def describe(callee: Any) -> str:
     """For errors: a call to a function, to a name, or with `None` for a reference's value."""
     if callee is None:
         return "RRef.to_here()"
-    name = callee if isinstance(callee, str) else getattr(callee, "__qualname__", None)
+    name = callee if isinstance(callee, str) else getattr(callee, "__name__", None)
     name = name and name.rpartition(":")[2]
     return f"the call to {name or type(callee).__qualname__}"

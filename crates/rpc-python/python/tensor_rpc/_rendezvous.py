@@ -31,6 +31,8 @@ class Plan:
 
 
 def plan(init_method: str, rank: int, world_size: int | None) -> Plan:
+    if not isinstance(init_method, str):
+        raise TypeError(f"init_method must be a URL such as 'env://', not {init_method!r}")
     init_method = init_method.strip()
     url = urlparse(init_method)
     if url.scheme not in ("env", "tcp", "file", "grpc"):
@@ -77,6 +79,8 @@ def _required(url: ParseResult, name: str) -> str:
 def _whole(url: ParseResult, name: str, text: str) -> int:
     if not text.strip().isdecimal():
         raise _error(url, f"{name} must be a whole number, zero or above, and is {text!r}")
+    if int(text) >= 1 << 32:
+        raise _error(url, f"{name} is too large: {text}")
     return int(text)
 
 

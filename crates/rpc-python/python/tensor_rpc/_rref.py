@@ -16,6 +16,7 @@ T = TypeVar("T")
 class PyRRef(Generic[T]):
     """A reference to a value that lives on one worker, its owner. It can be passed in calls."""
 
+    _travels_only_in_calls = True
     _reference: _native.Reference
     # The value, if it was wrapped here. Unlike the agent's hold on it, this outlasts a shutdown.
     _wrapped: tuple[T] | None = None
@@ -105,8 +106,10 @@ class PyRRef(Generic[T]):
         return future.wait() if blocking else future
 
     def _get_future(self) -> _futures.CallFuture[None]:
-        """Completes once the value has been made."""
-        return self._start(name_or_self(_ignore), (), None, 0)
+        """Completes once the value has been made, or the call that makes it has timed out."""
+        left = self._reference.time_left
+        # If it has been made, saying so still takes a moment.
+        return self._start(name_or_self(_ignore), (), None, 0 if left is None else max(left, 0.5))
 
     def _fork(self) -> _native.Reference:
         if self._reference.is_deleted:

@@ -1,4 +1,4 @@
-"""Pickling tensors: whatever their kind, their elements go into the table."""
+"""Pickling tensors and arrays: whatever their kind, their elements go into the table."""
 
 import io
 from collections.abc import Callable
@@ -14,6 +14,33 @@ def reducers() -> dict[type, Callable[[Any], Any]]:
     jit = ("ScriptFunction", "RecursiveScriptModule", "TopLevelTracedModule")
     scripts = {getattr(torch.jit, name): _reduce_script for name in jit if hasattr(torch.jit, name)}
     return {torch.Tensor: _reduce, **scripts}
+
+
+def reduce_array(array: Any) -> Any:
+    if _native.is_plain(array):
+        return _table.set_aside(array)
+    if _native.is_plain(array.T):
+        return type(array).transpose, (array.T,)
+    if _native.is_plain(array[:0] if array.ndim else array):
+        return _table.set_aside(array.copy())
+    # From protocol 5 on, the copy of a read-only array would be read-only.
+    return array.__reduce_ex__(4)
+
+
+def is_recorded(value: Any) -> bool:
+    """Whether distributed autograd follows it from one worker to the next."""
+    is_lazy = torch.nn.parameter.is_lazy
+    return isinstance(value, torch.Tensor) and value.requires_grad and not is_lazy(value)
+
+
+def reduce_recorded(tensor: Any) -> Any:
+    """Sets it aside whole. Its attributes stay in the pickle, where they may name other tensors."""
+    attributes = None if type(tensor) is torch.Tensor else vars(tensor) or None
+    return *(_table.set_aside(tensor) or ()), attributes, None, None, _set_attributes
+
+
+def _set_attributes(tensor: Any, attributes: dict[str, Any]) -> None:
+    vars(tensor).update(attributes)
 
 
 def _reduce(tensor: Any) -> Any:
@@ -63,13 +90,18 @@ def _rebuild(make: Callable[..., Any], args: tuple[Any, ...], requires_grad: boo
 
 def _coo(indices: Any, values: Any, shape: tuple[int, ...], is_coalesced: bool) -> Any:
     return torch.sparse_coo_tensor(
-        indices, values, shape, is_coalesced=is_coalesced, check_invariants=False
+        indices,
+        values,
+        shape,
+        device=values.device,
+        is_coalesced=is_coalesced,
+        check_invariants=False,
     )
 
 
 def _compressed(starts: Any, indices: Any, values: Any, shape: tuple[int, ...], layout: Any) -> Any:
     return torch.sparse_compressed_tensor(
-        starts, indices, values, shape, layout=layout, check_invariants=False
+        starts, indices, values, shape, layout=layout, device=values.device, check_invariants=False
     )
 
 

@@ -6,6 +6,9 @@ from typing import Any
 
 torch: Any = importlib.import_module("torch") if importlib.util.find_spec("torch") else None
 Tensor: Any = torch and torch.Tensor
+# Without torch, these two do nothing.
+set_grad_enabled = torch._C._set_grad_enabled if torch else bool
+is_inference_mode_enabled = torch.is_inference_mode_enabled if torch else bool
 
 # By rpc-core's names.
 _NAMES = {

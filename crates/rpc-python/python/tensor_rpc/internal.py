@@ -10,14 +10,10 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from . import _serving, _table, _tensors
-from ._torch import Tensor
 
 # Programs may put others in their place, such as cloudpickle's.
 _pickler: Any = pickle.Pickler
 _unpickler: Any = pickle.Unpickler
-
-# A smaller buffer is quicker inside the pickle.
-_OUT_OF_BAND = 4096
 
 
 class RPCExecMode(enum.Enum):
@@ -39,15 +35,15 @@ def _recording(base: Any) -> Any:
     inherited = getattr(base, "reducer_override", lambda self, value: NotImplemented)
 
     def reducer_override(self: Any, value: Any) -> Any:
-        if isinstance(value, Tensor) and value.requires_grad:
-            return _table.set_aside(value)
+        if _tensors.is_recorded(value):
+            return _tensors.reduce_recorded(value)
         return inherited(self, value)
 
     return type("RecordingPickler", (base,), {"reducer_override": reducer_override})
 
 
 class _InternalRPCPickler:
-    """Pickles a value, with its tensors, large arrays and references in a table beside it."""
+    """Pickles a value, with its tensors, arrays and references in a table beside it."""
 
     def __init__(self) -> None:
         self._dispatch_table = _tensors.reducers()
@@ -57,18 +53,12 @@ class _InternalRPCPickler:
 
     def serialize(self, obj: Any) -> tuple[bytes, list[Any]]:
         table: list[Any] = []
-
-        def is_in_band(buffer: pickle.PickleBuffer) -> bool:
-            raw, numpy = buffer.raw(), sys.modules.get("numpy")
-            if numpy is None or raw.readonly or raw.nbytes < _OUT_OF_BAND:
-                return True
-            table.append(numpy.frombuffer(raw, numpy.uint8))
-            return False
-
         file = io.BytesIO()
         class_ = _recording(_pickler) if _table.is_recorded.get() else _pickler
-        pickler = class_(file, 5, buffer_callback=is_in_band)
-        pickler.dispatch_table = copyreg.dispatch_table | self._dispatch_table
+        pickler = class_(file, 5)
+        numpy = sys.modules.get("numpy")
+        arrays = {numpy.ndarray: _tensors.reduce_array} if numpy else {}
+        pickler.dispatch_table = {**copyreg.dispatch_table, **arrays, **self._dispatch_table}
         token = _table.outgoing.set(table)
         try:
             pickler.dump(obj)
@@ -77,10 +67,9 @@ class _InternalRPCPickler:
         return file.getvalue(), table
 
     def deserialize(self, binary_data: bytes, tensor_table: list[Any]) -> Any:
-        buffers = (entry for entry in tensor_table if type(entry).__module__ == "numpy")
         token = _table.incoming.set(tensor_table)
         try:
-            return _unpickler(io.BytesIO(binary_data), buffers=buffers).load()
+            return _unpickler(io.BytesIO(binary_data)).load()
         except AttributeError as error:
             raise _serving.missing(error) from error
         finally:

@@ -5,7 +5,8 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
-from torch.utils._pytree import tree_map_only
+from torch.nn.utils.rnn import PackedSequence
+from torch.utils._pytree import tree_map
 
 from . import _agent, _table, api
 from ._names import name_or_self
@@ -39,6 +40,7 @@ class RemoteModule(torch.nn.Module):
     the CPU.
     """
 
+    _travels_only_in_calls = True
     on: str | int
     device: str
     module_rref: PyRRef[Any]
@@ -57,7 +59,9 @@ class RemoteModule(torch.nn.Module):
         )
 
     @staticmethod
-    def init_from_module_rref(remote_device: str, module_rref: PyRRef[Any]) -> "RemoteModule":
+    def init_from_module_rref(
+        remote_device: str, module_rref: PyRRef[Any], _module_interface_cls: object = None
+    ) -> "RemoteModule":
         """One for a module that has been made already."""
         module: RemoteModule = torch.nn.Module.__new__(RemoteModule)
         torch.nn.Module.__init__(module)
@@ -124,6 +128,8 @@ _RemoteModule = RemoteModule
 
 
 def _parse(remote_device: str) -> tuple[str | int, str]:
+    if not isinstance(remote_device, str):
+        raise TypeError(f"remote_device must be a string such as 'name/cpu', not {remote_device!r}")
     worker, _, device = (part.strip() for part in remote_device.partition("/"))
     kind, _, rank = worker.partition(":")
     if not worker or "/" in device:
@@ -170,9 +176,17 @@ def _make(class_: Callable[..., Any], args: Any, kwargs: dict[str, Any], device:
 def _forward(module: Any, device: str, is_mapped: bool, args: Any, kwargs: dict[str, Any]) -> Any:
     if device == "cpu":
         return module.forward(*args, **kwargs)
-    args, kwargs = tree_map_only(torch.Tensor, lambda it: it.to(device), (args, kwargs))
+    args, kwargs = _move((args, kwargs), device)
     output = module.forward(*args, **kwargs)
-    return output if is_mapped else tree_map_only(torch.Tensor, torch.Tensor.cpu, output)
+    return output if is_mapped else _move(output, "cpu")
+
+
+def _move(value: Any, device: str) -> Any:
+    def can_move(it: Any) -> bool:
+        # A packed sequence keeps a part of itself on the CPU.
+        return isinstance(it, torch.Tensor | PackedSequence)
+
+    return tree_map(lambda it: it.to(device) if can_move(it) else it, value, is_leaf=can_move)
 
 
 def _parameters(module: Any, recurse: bool) -> list[RRef[Any]]:

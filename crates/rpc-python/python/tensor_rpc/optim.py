@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map_only
 
-from . import api
+from . import _agent, api
 from ._rref import PyRRef, RRef
 from .autograd import _graph
 
@@ -90,7 +90,7 @@ class _Local:
         self, parameters: list[Any], class_: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> None:
         self._twins = {parameter: _twin(parameter) for parameter in parameters}
-        self._optimizer = class_(list(self._twins.values()), *args, **kwargs)
+        self.optim = class_(list(self._twins.values()), *args, **kwargs)
 
     def step(self, context_id: int) -> None:
         graph = _graph.find_if_alive(context_id)
@@ -101,7 +101,10 @@ class _Local:
                     # The parameter may have been moved, or converted.
                     twin.data = parameter.data
                     twin.grad = gradients.get(parameter)
-                self._optimizer.step()
+                self.optim.step()
+                # With no other trainer about, a graph from before the step is an error as usual.
+                stepped = [parameter for parameter in self._twins if parameter in gradients]
+                _agent.native.contexts.call_if_alone(torch._C._increment_version, stepped)
             finally:
                 for parameter, twin in self._twins.items():
                     twin.grad = None
@@ -112,12 +115,12 @@ class _Local:
 
     def state_dict(self) -> Any:
         with _lock:
-            state = self._optimizer.state_dict()
+            state = self.optim.state_dict()
             return tree_map_only(torch.Tensor, lambda it: it.to("cpu", copy=True), state)
 
     def load_state_dict(self, state: Any) -> None:
         with _lock:
-            self._optimizer.load_state_dict(state)
+            self.optim.load_state_dict(state)
             self._finish()
 
     def _finish(self) -> None:

@@ -24,7 +24,8 @@ pub(super) struct Decoder<'a, 'py> {
     imports: Imports<'py>,
     /// By index, the tensors that have been read.
     tensors: SmallVec<Option<Bound<'py, PyAny>>, 2>,
-    references: Vec<RRef<Kept>>,
+    /// Each with its object, once it has been read.
+    references: Vec<(RRef<Kept>, Option<Bound<'py, PyAny>>)>,
 }
 
 impl<'a, 'py> Decoder<'a, 'py> {
@@ -42,7 +43,7 @@ impl<'a, 'py> Decoder<'a, 'py> {
             dialect,
             tensors: raw.tensors().iter().map(|_| None).collect(),
             imports: Imports::new(py, raw.tensors()),
-            references: raw.take_references().collect(),
+            references: raw.take_references().map(|rref| (rref, None)).collect(),
         }
     }
 
@@ -101,9 +102,13 @@ impl<'a, 'py> Decoder<'a, 'py> {
                     "a reference cannot pass from Rust to Python",
                 ));
             }
-            let rref = self.references.get(index).ok_or_else(malformed)?.clone();
-            return python!(py, "tensor_rpc._rref", "around")?
-                .call1((Reference::new(self.worker, rref),));
+            let (rref, read) = self.references.get_mut(index).ok_or_else(malformed)?;
+            if let Some(read) = read {
+                return Ok(read.clone());
+            }
+            let reference = Reference::new(self.worker, rref.clone());
+            let object = python!(py, "tensor_rpc._rref", "around")?.call1((reference,))?;
+            return Ok(read.insert(object).clone());
         }
         if let Some(read) = self.tensors.get(index).ok_or_else(malformed)? {
             return Ok(read.clone());

@@ -43,11 +43,11 @@ impl From<Stop> for PyErr {
 
 pub(super) struct Encoder<'py> {
     dialect: Dialect,
-    /// Whether a tensor that requires a gradient must go through the pickler, which records it.
+    /// Whether a tensor that requires a gradient must be recorded, which only the pickler does.
     is_recorded: bool,
     raw: Raw,
     exports: Exports<'py>,
-    /// By address: the objects whose identity matters. A tensor has its extension, which may come again.
+    /// By address: the objects whose identity matters. A tensor or a reference has its extension, which may come again.
     seen: FxHashMap<usize, Option<(i8, usize)>>,
 }
 
@@ -158,6 +158,15 @@ impl<'py> Encoder<'py> {
     fn other(&mut self, value: &Bound<'py, PyAny>, depth: usize) -> Result<(), Stop> {
         let (py, address) = (value.py(), value.as_ptr().addr());
         let for_python = self.dialect == Dialect::Python;
+        if self.is_recorded
+            && !for_python
+            && let Some(requires_grad) = value.getattr_opt(intern!(py, "requires_grad"))?
+            && requires_grad.is_truthy()?
+        {
+            let why =
+                "a call by name carries no gradients: detach() its tensors, or use torch.no_grad()";
+            return Err(runtime(why).into());
+        }
         if let Some(&Some((kind, index))) = self.seen.get(&address) {
             self.extension(kind, index);
         } else if let Some(source) = Source::of(value)? {
@@ -183,6 +192,7 @@ impl<'py> Encoder<'py> {
             let reference = value.call_method0(intern!(py, "_fork"))?;
             let reference = reference.cast::<Reference>().map_err(PyErr::from)?;
             let index = self.raw.push_reference(&reference.get().rref);
+            self.seen.insert(address, Some((Raw::REFERENCE, index)));
             self.extension(Raw::REFERENCE, index);
         } else {
             return Err(Stop::NotPlain);

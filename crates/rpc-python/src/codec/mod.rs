@@ -99,7 +99,7 @@ pub(crate) fn encode<'py>(
 ) -> PyResult<Outgoing<'py>> {
     let py = value.py();
     if dialect == Dialect::Rust {
-        return Ok(Encoder::encode(worker, value, None, false)?);
+        return Ok(Encoder::encode(worker, value, None, recording.is_some())?);
     }
     if !has_custom_pickler(py)? {
         match Encoder::encode(worker, value, Some(Form::Plain), recording.is_some()) {

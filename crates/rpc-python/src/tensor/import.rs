@@ -12,6 +12,7 @@ use crate::errors::runtime;
 use crate::interpreter::python;
 
 /// Torch's kernels take the alignment of their own allocations for granted in places.
+#[derive(Clone, Copy)]
 #[repr(align(64))]
 pub(super) struct Line([u8; 64]);
 
@@ -19,7 +20,7 @@ pub(super) struct Line([u8; 64]);
 #[expect(dead_code, reason = "held for its drop")]
 pub(super) enum Memory {
     Whole(Storage),
-    Small(Box<Line>),
+    Copied(Vec<Line>),
 }
 
 impl Memory {
@@ -28,19 +29,19 @@ impl Memory {
         let bytes = storage
             .as_bytes()
             .ok_or_else(|| runtime("a GPU tensor needs torch"))?;
-        if bytes.len() <= size_of::<Line>() {
-            let mut line = Box::new(Line([0; _]));
-            line.0[..bytes.len()].copy_from_slice(bytes);
-            let address = line.0.as_mut_ptr().expose_provenance();
-            return Ok((Self::Small(line), address));
-        }
-        if let Some(bytes) = storage.bytes_mut() {
+        let is_aligned =
+            bytes.len() > size_of::<Line>() && bytes.as_ptr().cast::<Line>().is_aligned();
+        if is_aligned && let Some(bytes) = storage.bytes_mut() {
             let address = bytes.as_mut_ptr().expose_provenance();
             return Ok((Self::Whole(storage), address));
         }
         let bytes = storage.as_bytes().unwrap_or_default();
-        let copy = Tensor::from_bytes(bytes, DType::U8, &[bytes.len()]).map_err(runtime)?;
-        Self::take(copy.into_storage())
+        let mut lines = vec![Line([0; _]); bytes.len().div_ceil(size_of::<Line>())];
+        for (line, bytes) in lines.iter_mut().zip(bytes.chunks(size_of::<Line>())) {
+            line.0[..bytes.len()].copy_from_slice(bytes);
+        }
+        let address = lines.as_mut_ptr().expose_provenance();
+        Ok((Self::Copied(lines), address))
     }
 }
 

@@ -34,17 +34,16 @@ pub(super) fn is_array(object: &Bound<'_, PyAny>) -> PyResult<bool> {
         && python!(py, "numpy", "ndarray").is_ok_and(|class| object.get_type().is(class)))
 }
 
-/// Where the elements of a writable array in row-major order lie. `None` for any other.
+/// Where the elements of an array in row-major order lie. `None` for any other.
 pub(super) fn export(array: &Bound<'_, PyAny>) -> PyResult<Option<Span>> {
     let py = array.py();
     let interface = array.getattr(intern!(py, "__array_interface__"))?;
-    let (address, is_read_only): (usize, bool) =
-        interface.get_item(intern!(py, "data"))?.extract()?;
+    let (address, _): (usize, bool) = interface.get_item(intern!(py, "data"))?.extract()?;
     let name = interface.get_item(intern!(py, "typestr"))?;
     let name: &str = name.extract()?;
     let dtype = TYPES.iter().find(|known| known.1 == name);
     let is_contiguous = interface.get_item(intern!(py, "strides"))?.is_none();
-    let Some(&(dtype, _)) = dtype.filter(|_| is_contiguous && !is_read_only) else {
+    let Some(&(dtype, _)) = dtype.filter(|_| is_contiguous) else {
         return Ok(None);
     };
     let shape = Dims::from(

@@ -192,9 +192,9 @@ impl Receiving {
         let (hub, from, references) = (&self.0.hub, self.0.peer.seat, message.references_mut());
         hub.with_ledger(|ledger| {
             for reference in references {
-                let (hub, owner, key) = (hub.clone(), reference.owner, reference.key);
+                let (owner, key) = (reference.owner, reference.key);
                 ledger.adopt(from, self.1.0, owner, key);
-                *reference = Arc::new(Hold { hub, owner, key }).to_reference();
+                *reference = Hold::of(hub, owner, key).to_reference();
             }
         });
     }

@@ -59,6 +59,8 @@ pub(crate) struct Hold {
     pub(crate) hub: Arc<Hub>,
     pub(crate) owner: Seat,
     pub(crate) key: ValueKey,
+    /// Whether a binding's call to make the value has timed out, and runs on.
+    pub(crate) is_late: AtomicBool,
 }
 
 impl Hold {
@@ -68,8 +70,17 @@ impl Hold {
             true => ValueKey::default(),
             false => hub.refs.ledger.lock().name_value(owner),
         };
-        let hub = hub.clone();
-        Arc::new(Self { hub, owner, key })
+        Self::of(hub, owner, key)
+    }
+
+    fn of(hub: &Arc<Hub>, owner: Seat, key: ValueKey) -> Arc<Self> {
+        let (hub, is_late) = (hub.clone(), AtomicBool::new(false));
+        Arc::new(Self {
+            hub,
+            owner,
+            key,
+            is_late,
+        })
     }
 
     pub(crate) fn owner(&self) -> &WorkerInfo {

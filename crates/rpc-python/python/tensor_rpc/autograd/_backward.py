@@ -1,6 +1,7 @@
 """Leading a backward pass over all the workers that it reaches."""
 
 import itertools
+import queue
 from collections.abc import Iterable
 from typing import Any
 
@@ -8,7 +9,7 @@ import torch
 
 from .. import _agent, _futures
 from . import _graph
-from ._pass import Pass, PassId
+from ._pass import Origin, Pass, PassId
 
 _numbers = itertools.count()
 
@@ -26,25 +27,30 @@ def backward(context_id: int, roots: Iterable[Any], retain_graph: bool = False) 
     others: set[str] = set()
     found = local.explore(roots)
     while found:
-        numbers: dict[str, list[int]] = {}
-        for sender, number in found:
-            numbers.setdefault(sender, []).append(number)
-        found = local.explore_sent(numbers.pop(own, []))
-        for sender, sent in numbers.items():
+        by_sender: dict[str, list[tuple[int, int]]] = {}
+        for sender, number, index in found:
+            by_sender.setdefault(sender, []).append((number, index))
+        found = local.explore_sent(by_sender.pop(own, []))
+        for sender, sent in by_sender.items():
             found += native.ask(sender, _explore, (context_id, pass_id, retain_graph, sent), False)
-        others |= numbers.keys()
+        others |= by_sender.keys()
 
     futures = [
         _futures.start(native.order, [], worker, _run, (context_id, pass_id)) for worker in others
     ]
-    failures = [local.run()]
-    for future in futures:
-        try:
-            failures.append(future.wait())
-        except RuntimeError as error:
-            failures.append(str(error))
-    if failure := next(filter(None, failures), None):
+    if failure := local.run() or _first_failure(futures):
         raise RuntimeError(failure)
+
+
+def _first_failure(futures: list[Any]) -> str | None:
+    """It waits for no other then, as that may be waiting for the failed one in an all-reduce."""
+    ended: queue.SimpleQueue[Any] = queue.SimpleQueue()
+    if len(futures) == 1:
+        ended.put(futures[0])
+    else:
+        for future in futures:
+            future.add_done_callback(ended.put)
+    return next(filter(None, (ended.get().wait() for _ in futures)), None)
 
 
 def _checked(roots: Iterable[Any]) -> list[Any]:
@@ -66,12 +72,12 @@ def _checked(roots: Iterable[Any]) -> list[Any]:
 
 
 def _explore(
-    context_id: int, pass_id: PassId, retain_graph: bool, numbers: list[int]
-) -> list[tuple[str, int]]:
+    context_id: int, pass_id: PassId, retain_graph: bool, sent: list[tuple[int, int]]
+) -> list[Origin]:
     graph = _graph.find(context_id)
     if pass_id not in graph.passes:
         graph.passes[pass_id] = Pass(graph, pass_id, retain_graph)
-    return graph.passes[pass_id].explore_sent(numbers)
+    return graph.passes[pass_id].explore_sent(sent)
 
 
 def _run(context_id: int, pass_id: PassId) -> str | None:

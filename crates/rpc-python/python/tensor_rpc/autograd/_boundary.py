@@ -8,11 +8,12 @@ import torch
 
 from .. import _agent
 from .._names import name_or_self, resolve
+from .._tensors import is_recorded
 from . import _graph
 
 # A message's context, sender and number there, and for each of its tensors the place in the table.
-# A parameter also has the name of its class, and its attributes.
-Record = tuple[int, str, int, list[tuple[int, str | None, dict[str, Any] | None]]]
+# A parameter also has its class.
+Record = tuple[int, str, int, list[tuple[int, Any]]]
 
 # Every receiving node has this as its input, so that asking for its gradient runs them all.
 ANCHOR = torch.empty(0, requires_grad=True)
@@ -29,7 +30,6 @@ class Received(NamedTuple):
     # By the sender's clock, and by this worker's.
     number: int
     time: int
-    size: int
 
 
 def _current_pass() -> Any:
@@ -42,14 +42,16 @@ def _current_pass() -> Any:
 
 
 class Send(torch.autograd.Function):
+    """One for each tensor, so that the graph of an unused one is left alone."""
+
     @staticmethod
-    def forward(ctx: Any, number: int, *tensors: Any) -> Any:
-        ctx.number = number
+    def forward(ctx: Any, number: int, index: int, tensor: Any) -> Any:
+        ctx.number, ctx.index = number, index
         return torch.empty(0, dtype=torch.float32, device="cpu")
 
     @staticmethod
     def backward(ctx: Any, _: Any) -> Any:
-        return None, *_current_pass().fetch(ctx.number)
+        return None, None, _current_pass().fetch(ctx.number, ctx.index)
 
 
 class Receive(torch.autograd.Function):
@@ -57,22 +59,18 @@ class Receive(torch.autograd.Function):
     def forward(ctx: Any, anchor: Any, message: Received, tensors: dict[int, Any]) -> Any:
         # Since they were no inputs, they can be changed in place.
         ctx.set_materialize_grads(False)
-        ctx.message, ctx.places = message, list(tensors)
+        ctx.message, ctx.indices = message, list(tensors)
         return tuple(tensors.values())
 
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> Any:
-        _current_pass().offer(ctx.message, zip(ctx.places, gradients, strict=True))
+        _current_pass().offer(ctx.message, zip(ctx.indices, gradients, strict=True))
         return None, None, None
 
 
 def record_sent(table: list[Any], context_id: int, receiver: str, is_reply: bool) -> Record | None:
     """Records the tensors of a table that require gradients, and detaches them there."""
-    places = [
-        place
-        for place, entry in enumerate(table)
-        if isinstance(entry, torch.Tensor) and entry.requires_grad
-    ]
+    places = [place for place, entry in enumerate(table) if is_recorded(entry)]
     if not places:
         return None
     tensors: Sequence[Any] = [table[place] for place in places]
@@ -82,18 +80,16 @@ def record_sent(table: list[Any], context_id: int, receiver: str, is_reply: bool
     if graph := _graph.find_if_alive(context_id):
         number = next(graph.clock)
         with torch.enable_grad():
-            token = Send.apply(number, *tensors)
-        # Of the nodes that are ready, the engine takes the one with the highest number.
-        token.grad_fn._set_sequence_nr(number)
-        graph.sent[number] = _graph.Sent(token, receiver, is_reply)
-    entries = [(place, *_describe(tensor)) for place, tensor in zip(places, tensors, strict=True)]
+            tokens = [Send.apply(number, *entry) for entry in enumerate(tensors)]
+        for token in tokens:
+            # Of the nodes that are ready, the engine takes the one with the highest number.
+            token.grad_fn._set_sequence_nr(number)
+        graph.sent[number] = _graph.Sent(tokens, receiver, is_reply)
+    entries = [
+        (place, name_or_self(type(it)) if issubclass(type(it), torch.nn.Parameter) else None)
+        for place, it in zip(places, tensors, strict=True)
+    ]
     return context_id, _agent.native.worker(None)[0], number, entries
-
-
-def _describe(tensor: Any) -> tuple[str | None, dict[str, Any] | None]:
-    if not issubclass(type(tensor), torch.nn.Parameter):
-        return None, None
-    return name_or_self(type(tensor)), vars(tensor) or None
 
 
 def record_received(table: list[Any], record: Record) -> None:
@@ -104,13 +100,12 @@ def record_received(table: list[Any], record: Record) -> None:
     context_id, sender, number, entries = record
     graph = _graph.find_if_alive(context_id) if number >= 0 else None
     time = next(graph.clock) if graph else -1
-    message = Received(context_id, sender, number, time, len(entries))
+    message = Received(context_id, sender, number, time)
     others = {}
-    for index, (place, class_, attributes) in enumerate(entries):
+    for index, (place, class_) in enumerate(entries):
         if class_ is not None:
             class_ = resolve(class_) if isinstance(class_, str) else class_
             table[place] = parameter = torch.Tensor._make_subclass(class_, table[place], True)
-            vars(parameter).update(attributes or ())
             if graph:
                 graph.parameters[id(parameter)] = parameter, message, index
         elif graph:

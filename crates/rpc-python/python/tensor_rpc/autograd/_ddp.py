@@ -18,7 +18,6 @@ from torch.nn.parallel import DistributedDataParallel
 _modules: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
 
-@functools.cache
 def _watch() -> None:
     """Finds the modules that there are, and all that are made from now on."""
 
@@ -39,9 +38,12 @@ def _watch() -> None:
                 _modules.setdefault(module, threading.Lock())
 
 
+if torch.distributed.is_available():
+    _watch()
+
+
 def reduce(new: dict[Any, Any], total: dict[Any, Any]) -> None:
     """Moves the gradients of DDP's parameters from `new` into `total`, where they are reduced."""
-    _watch()
     # In the order in which the pass met them, which is the same on every replica.
     order = {id(leaf): place for place, leaf in enumerate(new)}
     involved = []

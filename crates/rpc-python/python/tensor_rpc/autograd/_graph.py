@@ -1,6 +1,7 @@
 """What one worker keeps for one context."""
 
 import contextlib
+import copy
 import itertools
 import threading
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -14,8 +15,8 @@ if TYPE_CHECKING:
 class Sent(NamedTuple):
     """A message that has left with tensors that require gradients."""
 
-    # The output of its node, which holds their graph and none of their data.
-    token: Any
+    # For each, the output of its node, which holds its graph and none of its data.
+    tokens: list[Any]
     receiver: str
     is_reply: bool
 
@@ -32,6 +33,12 @@ class Graph:
         self.gradients: dict[Any, Any] = {}
         self.lock = threading.Lock()
 
+    def for_pass(self) -> "Graph":
+        """A view without the passes, so that no cycle outlives the context."""
+        view = copy.copy(self)
+        view.passes = {}
+        return view
+
     def _context_id(self) -> int:
         return self.id
 
@@ -40,6 +47,8 @@ class Graph:
 
 
 def find(context_id: int) -> Graph:
+    if context_id < 0:
+        raise RuntimeError(f"Could not find autograd context with id: {context_id}")
     graph: Graph = _agent.native.contexts.graph(context_id, Graph)
     return graph
 

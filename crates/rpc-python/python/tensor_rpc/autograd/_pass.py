@@ -10,6 +10,7 @@ import functools
 import threading
 import traceback
 from collections.abc import Iterable
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -22,8 +23,10 @@ from ._boundary import ANCHOR, Receive, Received
 from ._graph import Graph, find_if_alive
 
 PassId = tuple[str, int]
-# A message's gradients, or why there will be none.
-Outcome = list[Any] | str
+# A message's gradients by index, or why there will be none.
+Outcome = dict[int, Any] | str
+# A tensor's sender, its message's number there, and its index in that.
+Origin = tuple[str, int, int]
 
 running: set["Pass"] = set()
 
@@ -34,52 +37,66 @@ class _Upstream(RuntimeError):
     """Another worker's failure, which is passed on as it is."""
 
 
+@dataclass
+class _Gathering:
+    """A received message's gradients, by index."""
+
+    missing: set[int] = field(default_factory=set)
+    gradients: dict[int, Any] = field(default_factory=dict)
+    # Where the GPUs' streams were as each came.
+    marks: list[Any] = field(default_factory=list)
+
+
 class Pass:
     def __init__(self, graph: Graph, pass_id: PassId, retain_graph: bool) -> None:
-        self._graph: Any = graph
+        self._graph: Any = graph.for_pass()
         self._id, self._retain_graph = pass_id, retain_graph
         self._outputs: list[Any] = []
         self._nodes: set[Any] = set()
         # Each leaf, and the node that would add to its `grad`.
         self._leaves: dict[Any, Any] = {}
-        # The received messages whose gradients are not yet whole, with those that are there.
-        self._open: dict[Received, dict[int, Any]] = {}
+        # The received messages whose gradients are not yet whole.
+        self._open: dict[Received, _Gathering] = {}
+        # All that have been reached. Once the pass runs, the latest is last.
+        self._received: list[Received] = []
+        # By number, the gradients of sent messages that their nodes have yet to take.
+        self._fetched: dict[int, dict[int, Any]] = {}
         self._parameters: list[tuple[Any, Received, int]] = []
 
         self._lock = threading.Lock()
         # By sender and number: the gradients that wait for their sender, or its future for them.
-        self._ready: dict[tuple[str, int], tuple[list[Any], Any]] = {}
+        self._ready: dict[tuple[str, int], _Gathering] = {}
         self._awaited: dict[tuple[str, int], Any] = {}
         self._has_started = False
         self._has_ended = threading.Event()
         self._failure: str | None = None
 
-    def explore(self, outputs: list[Any]) -> list[tuple[str, int]]:
-        """Adds all that these depend on. Gives the sender and number of each new message."""
+    def explore(self, outputs: list[Any]) -> list[Origin]:
+        """Adds all that these depend on. Gives the received tensors that are new among that."""
         self._outputs += outputs
-        found: list[tuple[str, int]] = []
+        found: list[Origin] = []
         nodes = self._nodes
-        stack = [torch.autograd.graph.get_gradient_edge(output).node for output in outputs]
+        stack = [torch.autograd.graph.get_gradient_edge(output)[:2] for output in outputs]
         while stack:
-            node = stack.pop()
-            if node is None or node in nodes:
-                continue
-            nodes.add(node)
+            node, output = stack.pop()
             if type(node) is _RECEIVE:
-                self._expect(node.message, found)
-            elif edges := node.next_functions:
-                stack += [edge[0] for edge in edges]
-            elif (leaf := getattr(node, "variable", None)) is not None and leaf.requires_grad:
-                self._leaves[leaf] = node
-                if entry := self._graph.parameters.get(id(leaf)):
-                    self._parameters.append(entry)
-                    self._expect(entry[1], found)
+                nodes.add(node)
+                self._expect(node.message, node.indices[output], found)
+            elif node is not None and node not in nodes:
+                nodes.add(node)
+                if edges := node.next_functions:
+                    stack += edges
+                elif (leaf := getattr(node, "variable", None)) is not None and leaf.requires_grad:
+                    self._leaves[leaf] = node
+                    if entry := self._graph.parameters.get(id(leaf)):
+                        self._parameters.append(entry)
+                        self._expect(entry[1], entry[2], found)
         return found
 
-    def explore_sent(self, numbers: list[int]) -> list[tuple[str, int]]:
-        return self.explore([self._graph.sent[number].token for number in numbers])
+    def explore_sent(self, tensors: list[tuple[int, int]]) -> list[Origin]:
+        return self.explore([self._graph.sent[number].tokens[index] for number, index in tensors])
 
-    def _expect(self, message: Received, found: list[tuple[str, int]]) -> None:
+    def _expect(self, message: Received, index: int, found: list[Origin]) -> None:
         if message.context_id != self._graph.id:
             raise RuntimeError(
                 f"this graph has a tensor that came from {message.sender!r} in the autograd "
@@ -87,8 +104,11 @@ class Pass:
                 "fetch it again"
             )
         if message not in self._open:
-            self._open[message] = {}
-            found.append((message.sender, message.number))
+            self._open[message] = _Gathering()
+            self._received.append(message)
+        if index not in (missing := self._open[message].missing):
+            missing.add(index)
+            found.append((message.sender, message.number, index))
 
     def run(self) -> str | None:
         """Runs the pass, or waits for the thread that does. Gives why it failed, if it did."""
@@ -123,6 +143,7 @@ class Pass:
     def _run_engine(self) -> None:
         graph, leaves = self._graph, list(self._leaves)
         self._put_sending_nodes_last()
+        self._received.sort(key=lambda message: message.time)
         hooks = [
             parameter.register_hook(functools.partial(self._offer_one, message, index))
             for parameter, message, index in self._parameters
@@ -153,26 +174,32 @@ class Pass:
             awaited, self._awaited = self._awaited, {}
             self._has_ended.set()
         self._graph, self._outputs, self._nodes, self._leaves = None, [], set(), {}
-        self._open, self._parameters = {}, []
+        self._open, self._received, self._fetched, self._parameters = {}, [], {}, []
         for future in awaited.values():
             future.set_result(self._failure or "the pass has ended with no such gradients")
 
-    def fetch(self, number: int) -> list[Any]:
-        """For a sending node: waits for its gradients."""
-        self._close_after(number)
-        sent, native = self._graph.sent[number], _agent.native
-        request = self._graph.id, self._id, native.worker(None)[0], number
-        outcome: Outcome = native.ask(sent.receiver, hand_over, request, sent.is_reply)
-        if isinstance(outcome, str):
-            raise _Upstream(outcome)
-        return outcome
+    def fetch(self, number: int, index: int) -> Any:
+        """For a sending node: waits for its gradient."""
+        if number not in self._fetched:
+            self._close_after(number)
+            sent, native = self._graph.sent[number], _agent.native
+            request = self._graph.id, self._id, native.worker(None)[0], number
+            outcome: Outcome = native.ask(sent.receiver, hand_over, request, sent.is_reply)
+            if isinstance(outcome, str):
+                raise _Upstream(outcome)
+            self._fetched[number] = outcome
+        return self._fetched[number].pop(index, None)
 
     def offer(self, message: Received, gradients: Iterable[tuple[int, Any]]) -> None:
-        """For a receiving node: these are some of its message's gradients, by their places."""
-        if (offered := self._open.get(message)) is None:
+        """For a receiving node: these are some of its message's gradients, by index."""
+        if (gathering := self._open.get(message)) is None:
             raise RuntimeError("torch's engine has run its nodes in an order that is not foreseen")
-        offered.update(gradients)
-        if len(offered) == message.size:
+        for index, gradient in gradients:
+            if index in gathering.missing:
+                gathering.missing.remove(index)
+                gathering.gradients[index] = gradient
+        gathering.marks += _cuda.mark()
+        if not gathering.missing:
             self._close(message)
 
     def _offer_one(self, message: Received, index: int, gradient: Any) -> None:
@@ -182,19 +209,18 @@ class Pass:
 
     def _close_after(self, time: int) -> None:
         """What these messages lack by now, they never get."""
-        if self._parameters or time < 0:
-            for message in [message for message in self._open if message.time > time]:
+        while self._received and self._received[-1].time > time:
+            if (message := self._received.pop()) in self._open:
                 self._close(message)
 
     def _close(self, message: Received) -> None:
-        offered, key = self._open.pop(message), (message.sender, message.number)
-        gradients = [offered.get(index) for index in range(message.size)]
-        marks = _cuda.mark()
+        gathering, key = self._open.pop(message), (message.sender, message.number)
         with self._lock:
             if (future := self._awaited.pop(key, None)) is None:
-                self._ready[key] = gradients, marks
+                self._ready[key] = gathering
                 return
-        future.set_result(gradients)
+        _cuda.follow(gathering.marks)
+        future.set_result(gathering.gradients)
 
     def take(self, key: tuple[str, int]) -> Outcome | Postponed:
         """For a message's sender: its gradients, now or later."""
@@ -207,9 +233,9 @@ class Pass:
                     return self._failure or "the pass has ended with no such gradients"
                 future = self._awaited[key] = Future()
                 return Postponed(future)
-            gradients, marks = self._ready.pop(key)
-        _cuda.follow(marks)
-        return gradients
+            gathering = self._ready.pop(key)
+        _cuda.follow(gathering.marks)
+        return gathering.gradients
 
 
 def hand_over(context_id: int, pass_id: PassId, sender: str, number: int) -> Outcome | Postponed:
