@@ -83,7 +83,7 @@ impl Pending {
         let yielded = self.yielded.take();
         let must_yield = turns::begin(yielded);
         if !must_yield && !self.slot.is_filled() && (yielded.is_some() || !turns::has_company()) {
-            self.spin(Some(turns::slice()));
+            self.spin(Some(turns::slice()), false);
         }
         if matches!(self.phase, Phase::Asleep) || !must_yield && self.slot.is_filled() {
             return self.slot.poll(cx.waker());
@@ -108,7 +108,7 @@ impl Pending {
             return Ok(outcome);
         }
         shift::blocking(|| {
-            self.spin(None);
+            self.spin(None, check.is_some());
             match self.slot.is_filled().then(|| self.slot.poll(Waker::noop())) {
                 Some(Poll::Ready(outcome)) => Ok(outcome),
                 _ => shift::sleep_on(poll_fn(|cx| self.slot.poll(cx.waker())), check),
@@ -119,7 +119,7 @@ impl Pending {
     /// Reads the link until the reply comes or spinning no longer pays. With a `slice`, it also stops
     /// after that long, or once it has given other tasks something to do.
     #[inline]
-    fn spin(&mut self, slice: Option<Duration>) {
+    fn spin(&mut self, slice: Option<Duration>, is_bound: bool) {
         let phase = std::mem::replace(&mut self.phase, Phase::Asleep);
         let (hub, peer, start) = (&self.hub, self.hub.at(self.peer), Moment::now());
         let (session, in_flight) = {
@@ -131,6 +131,7 @@ impl Pending {
         let mut spin = match phase {
             // One waiter that slept would put the link to sleep under all the others.
             Phase::New if in_flight >= STREAM && flowing() => Spin::new(start, spin::IN_STREAM),
+            Phase::New if is_bound => peer.patience.spin(start).stretched(),
             Phase::New => peer.patience.spin(start),
             Phase::Spinning(spin) => *spin,
             Phase::Asleep => return,

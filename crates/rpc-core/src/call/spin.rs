@@ -96,6 +96,12 @@ impl Spin {
         }
     }
 
+    /// For a reply from an interpreter, which takes several times as long to wake and to answer.
+    #[inline]
+    pub(super) fn stretched(self) -> Self {
+        Self::new(self.start, 5 * self.budget)
+    }
+
     pub(super) fn is_worth_it(&self) -> bool {
         !self.budget.is_zero()
     }

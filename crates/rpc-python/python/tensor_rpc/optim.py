@@ -37,7 +37,13 @@ class DistributedOptimizer:
     def step(self, context_id: int) -> None:
         """Steps all workers' optimizers with the gradients in a context, and waits for them."""
         _graph.find(context_id)
-        _results(it.rpc_async().step(context_id) for it in self.remote_optimizers)
+        optimizers = self.remote_optimizers
+        futures = [it.rpc_async().step(context_id) for it in optimizers if not it.is_owner()]
+        try:
+            for optimizer in filter(PyRRef.is_owner, optimizers):
+                optimizer.local_value().step(context_id)
+        finally:
+            _results(futures)
 
     def state_dict(self) -> dict[str, Any]:
         """Each worker's `state_dict` by its name, with all tensors on the CPU."""

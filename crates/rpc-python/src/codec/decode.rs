@@ -12,7 +12,7 @@ use rpc_core::binding::Raw;
 use smallvec::SmallVec;
 
 use super::{Dialect, MAX_DEPTH, extension, malformed};
-use crate::interpreter::python;
+use crate::interpreter::{self, python};
 use crate::reference::{Kept, Reference};
 use crate::tensor::Imports;
 use crate::worker::Worker;
@@ -49,9 +49,24 @@ impl<'a, 'py> Decoder<'a, 'py> {
 
     #[inline]
     pub(super) fn decode(&mut self, mut payload: &[u8]) -> PyResult<Bound<'py, PyAny>> {
-        // It counts up to three levels for each of ours.
-        let value = rmpv::decode::read_value_ref_with_max_depth(&mut payload, 3 * MAX_DEPTH);
-        self.value(&value.map_err(|_| malformed())?, false)
+        let value = read(&mut payload)?;
+        if !payload.is_empty() {
+            let recorded = self.value(&read(&mut payload)?, false)?;
+            self.join_graph(recorded.extract()?)?;
+        }
+        self.value(&value, false)
+    }
+
+    /// Reads the tensors of these indices, as outputs of the sender's graph.
+    fn join_graph(&mut self, (indices, record): (Vec<usize>, Bound<'py, PyAny>)) -> PyResult<()> {
+        let tensors = indices.iter().map(|&index| self.imports.tensor(index));
+        let table = PyList::new(self.py, tensors.collect::<PyResult<Vec<_>>>()?)?;
+        let record_received = python!(self.py, "tensor_rpc.autograd._boundary", "record_received")?;
+        interpreter::call(record_received, (&table, record))?;
+        for (index, tensor) in indices.into_iter().zip(table) {
+            self.tensors[index] = Some(tensor);
+        }
+        Ok(())
     }
 
     /// A key must be hashable, so Rust's sequences are tuples there. Elsewhere they are lists.
@@ -125,4 +140,10 @@ impl<'a, 'py> Decoder<'a, 'py> {
         };
         Ok(self.tensors[index].insert(read).clone())
     }
+}
+
+#[inline]
+fn read<'a>(payload: &mut &'a [u8]) -> PyResult<ValueRef<'a>> {
+    // It counts up to three levels for each of ours.
+    rmpv::decode::read_value_ref_with_max_depth(payload, 3 * MAX_DEPTH).map_err(|_| malformed())
 }

@@ -8,7 +8,7 @@ use rmp::encode as write;
 use rpc_core::binding::Raw;
 use rustc_hash::FxHashMap;
 
-use super::{Dialect, Form, MAX_DEPTH, Outgoing, extension};
+use super::{Dialect, Form, MAX_DEPTH, Outgoing, Recording, extension};
 use crate::errors::runtime;
 use crate::interpreter::{self, python};
 use crate::reference::Reference;
@@ -43,8 +43,8 @@ impl From<Stop> for PyErr {
 
 pub(super) struct Encoder<'py> {
     dialect: Dialect,
-    /// Whether a tensor that requires a gradient must be recorded, which only the pickler does.
-    is_recorded: bool,
+    /// In an autograd context: the tensors that require gradients, each with its index.
+    recorded: Option<Vec<(usize, Bound<'py, PyAny>)>>,
     raw: Raw,
     exports: Exports<'py>,
     /// By address: the objects whose identity matters. A tensor or a reference has its extension, which may come again.
@@ -58,17 +58,29 @@ impl<'py> Encoder<'py> {
         worker: &Worker,
         value: &Bound<'py, PyAny>,
         form: Option<Form>,
-        is_recorded: bool,
+        recording: Option<Recording<'_>>,
     ) -> Result<Outgoing<'py>, Stop> {
         let mut encoder = Self {
             dialect: form.map_or(Dialect::Rust, |_| Dialect::Python),
-            is_recorded,
+            recorded: recording.map(|_| Vec::new()),
             raw: Raw::default(),
             exports: Exports::default(),
             seen: FxHashMap::default(),
         };
         encoder.out().extend(form.map(|form| form as u8));
         encoder.value(value, 0)?;
+        if let (Some(tensors), Some((context, to, is_reply))) = (encoder.recorded.take(), recording)
+            && !tensors.is_empty()
+        {
+            let (py, (indices, tensors)) = (
+                value.py(),
+                tensors.into_iter().unzip::<_, _, Vec<_>, Vec<_>>(),
+            );
+            let record_sent = python!(py, "tensor_rpc.autograd._boundary", "record_sent")?;
+            let record = interpreter::call(record_sent, (tensors, context, to, is_reply))?;
+            // What was seen is alive, so these new objects have other addresses.
+            encoder.value((indices, record).into_pyobject(py)?.as_any(), 0)?;
+        }
         let Self {
             mut raw, exports, ..
         } = encoder;
@@ -158,7 +170,7 @@ impl<'py> Encoder<'py> {
     fn other(&mut self, value: &Bound<'py, PyAny>, depth: usize) -> Result<(), Stop> {
         let (py, address) = (value.py(), value.as_ptr().addr());
         let for_python = self.dialect == Dialect::Python;
-        if self.is_recorded
+        if self.recorded.is_some()
             && !for_python
             && let Some(requires_grad) = value.getattr_opt(intern!(py, "requires_grad"))?
             && requires_grad.is_truthy()?
@@ -174,12 +186,14 @@ impl<'py> Encoder<'py> {
                 _ if !for_python => Raw::TENSOR,
                 None => extension::ARRAY,
                 Some(tensor) => match tensor.getattr(intern!(py, "requires_grad"))?.is_truthy()? {
-                    true if self.is_recorded => return Err(Stop::NotPlain),
                     true => extension::TENSOR_WITH_GRAD,
                     false => Raw::TENSOR,
                 },
             };
             let index = self.exports.push(source);
+            if let (extension::TENSOR_WITH_GRAD, Some(recorded)) = (kind, &mut self.recorded) {
+                recorded.push((index, value.clone()));
+            }
             if for_python {
                 self.seen.insert(address, Some((kind, index)));
             }

@@ -2,7 +2,7 @@
 //!
 //! Plain data travels as MessagePack, with tensors and references beside it. Between Python workers a
 //! byte ahead of it gives its [`Form`], and a value that is not plain travels as its pickle and the table
-//! of the tensors and references in that.
+//! of the tensors and references in that. Plain data may be followed by distributed autograd's record of it.
 
 mod decode;
 mod encode;
@@ -99,10 +99,10 @@ pub(crate) fn encode<'py>(
 ) -> PyResult<Outgoing<'py>> {
     let py = value.py();
     if dialect == Dialect::Rust {
-        return Ok(Encoder::encode(worker, value, None, recording.is_some())?);
+        return Ok(Encoder::encode(worker, value, None, recording)?);
     }
     if !has_custom_pickler(py)? {
-        match Encoder::encode(worker, value, Some(Form::Plain), recording.is_some()) {
+        match Encoder::encode(worker, value, Some(Form::Plain), recording) {
             Err(Stop::NotPlain) => {}
             encoded => return Ok(encoded?),
         }
@@ -111,17 +111,12 @@ pub(crate) fn encode<'py>(
         python!(py, "tensor_rpc._pickling", "pack")?,
         (value, recording),
     )?;
-    match Encoder::encode(worker, &packed, Some(Form::Pickled), false) {
+    match Encoder::encode(worker, &packed, Some(Form::Pickled), None) {
         // A table can hold what only our own pickler takes apart, such as a sparse tensor.
         Err(Stop::NotPlain) => {
             let nested =
                 interpreter::call(python!(py, "tensor_rpc._pickling", "nest")?, (packed,))?;
-            Ok(Encoder::encode(
-                worker,
-                &nested,
-                Some(Form::Pickled),
-                false,
-            )?)
+            Ok(Encoder::encode(worker, &nested, Some(Form::Pickled), None)?)
         }
         encoded => Ok(encoded?),
     }
@@ -132,7 +127,7 @@ pub(crate) fn encode_report<'py>(
     worker: &Worker,
     report: &Bound<'py, PyAny>,
 ) -> PyResult<Outgoing<'py>> {
-    Ok(Encoder::encode(worker, report, Some(Form::Raised), false)?)
+    Ok(Encoder::encode(worker, report, Some(Form::Raised), None)?)
 }
 
 /// The exception that a report stands for.
