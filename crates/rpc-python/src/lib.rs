@@ -1,5 +1,8 @@
 //! The native part of the `tensor_rpc` package: rpc-core's agent, as Python objects.
 
+// Proving that a call is `Send` goes through every layer of tokio's runtime.
+#![recursion_limit = "256"]
+
 // Each module uses only those above it.
 mod interpreter;
 

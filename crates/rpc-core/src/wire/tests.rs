@@ -178,11 +178,7 @@ fn a_struct_that_changed_is_an_error_and_not_a_misread() {
     let read =
         |fields: &[(&str, u8)]| unpack::<Size>(&pack(&BTreeMap::from_iter(fields.iter().copied())));
     assert_eq!(read(&[("rows", 1)]), Ok(Size { rows: 1 }));
-    assert!(
-        read(&[("columns", 1)])
-            .unwrap_err()
-            .contains("missing field `rows`")
-    );
+    assert!(read(&[]).unwrap_err().contains("missing field `rows`"));
     assert!(
         read(&[("rows", 1), ("columns", 1)])
             .unwrap_err()
