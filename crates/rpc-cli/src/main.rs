@@ -1,16 +1,19 @@
 //! The `tensor-rpc` command.
 
+mod doctor;
 mod run;
 mod signals;
+mod status;
 mod store;
+mod text;
+mod trace;
 
-use std::process::ExitCode;
+use std::{io, process::ExitCode, time::Duration};
 
 use anyhow::Result;
 use clap::Parser;
-use tracing_subscriber::{EnvFilter, filter::LevelFilter};
 
-/// Starts tensor-rpc workers on this host, and serves stores.
+/// Starts tensor-rpc workers on this host, serves stores, and shows what a group is doing.
 #[derive(Parser)]
 #[command(name = "tensor-rpc", version)]
 enum Command {
@@ -18,6 +21,12 @@ enum Command {
     Run(run::Options),
     /// Serve a store until interrupted
     Store(store::Options),
+    /// Show a running group: its workers, links, device maps and oldest calls
+    Status(status::Options),
+    /// Merge the records of TENSOR_RPC_TRACE into one timeline
+    Trace(trace::Options),
+    /// Check this host and its variables, and say what to fix
+    Doctor,
     /// Ends the workers of `run` if that dies
     #[command(hide = true)]
     Keeper,
@@ -25,24 +34,36 @@ enum Command {
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> ExitCode {
-    let command = Command::parse();
-    let filter = EnvFilter::builder().with_default_directive(LevelFilter::WARN.into());
-    let logs = tracing_subscriber::fmt().with_env_filter(filter.from_env_lossy());
-    let colours = std::io::IsTerminal::is_terminal(&std::io::stderr());
-    logs.with_writer(std::io::stderr).with_ansi(colours).init();
-    let outcome: Result<ExitCode> = match command {
-        Command::Run(options) => run::run(options).await,
-        Command::Store(options) => store::serve(options).await,
-        Command::Keeper => run::keep(),
-    };
-    outcome.unwrap_or_else(|error| {
-        say(format_args!("{error:#}"));
+    let is_unread = |error: &io::Error| error.kind() == io::ErrorKind::BrokenPipe;
+    obey(Command::parse()).await.unwrap_or_else(|error| {
+        if !error.downcast_ref().is_some_and(is_unread) {
+            say(format_args!("{error:#}"));
+        }
         ExitCode::FAILURE
     })
+}
+
+async fn obey(command: Command) -> Result<ExitCode> {
+    // The doctor reports a bad level among the rest.
+    if !matches!(command, Command::Doctor) {
+        rpc_core::log_to_stderr()?;
+    }
+    match command {
+        Command::Run(options) => run::run(options).await,
+        Command::Store(options) => store::serve(options).await,
+        Command::Status(options) => status::show(options).await,
+        Command::Trace(options) => trace::merge(options),
+        Command::Doctor => doctor::examine().await,
+        Command::Keeper => run::keep(),
+    }
+}
+
+fn parse_time(text: &str) -> Result<Duration, String> {
+    rpc_core::inspect::parse_time(text.trim())
 }
 
 /// Unlike `eprintln`, it does not panic when nobody reads.
 fn say(message: std::fmt::Arguments<'_>) {
     let line = format!("tensor-rpc: {message}\n");
-    let _ = std::io::Write::write_all(&mut std::io::stderr(), line.as_bytes());
+    let _ = io::Write::write_all(&mut io::stderr(), line.as_bytes());
 }

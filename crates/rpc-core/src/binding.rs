@@ -45,6 +45,13 @@ pub fn call(function: impl Into<Cow<'static, str>>, arguments: Raw, depth: u16) 
     call
 }
 
+/// Says what the binding's user has called, for logs, metrics, traces and the group's status.
+#[inline]
+pub fn label(mut call: Call<Raw>, label: &str) -> Call<Raw> {
+    call.options.metadata.set_label(label);
+    call
+}
+
 /// Lets a socket read the call's foreign tensors in place, after the call has been made. The caller must
 /// leave them alone until the call has ended, and their owners may be dropped on any thread.
 pub fn lend(mut call: Call<Raw>) -> Call<Raw> {

@@ -78,7 +78,10 @@ pub enum JoinError {
 }
 
 /// Why a call ended without a result.
-#[derive(Clone, Debug, PartialEq, Eq, Error, serde::Serialize, serde::Deserialize)]
+#[derive(
+    Clone, Debug, PartialEq, Eq, Error, serde::Serialize, serde::Deserialize, strum::IntoStaticStr,
+)]
+#[strum(serialize_all = "snake_case")]
 #[non_exhaustive]
 pub enum CallErrorKind {
     /// No member of the group has that name or id.

@@ -43,6 +43,9 @@ mod link;
 
 mod peer;
 
+mod observe;
+mod status;
+
 mod call;
 
 mod rref;
@@ -50,6 +53,7 @@ mod rref;
 mod agent;
 
 pub mod binding;
+pub mod inspect;
 
 pub use agent::{Agent, AgentBuilder};
 pub use call::{Call, CallContext, DevicePath, LinkStatus, Reply, WorkerEvent, WorkerEvents};
@@ -60,6 +64,7 @@ pub use half::{bf16, f16};
 pub use id::{Address, ToWorker, Transport, Transports, WorkerId, WorkerInfo, WorkerKey};
 pub use link::{ByteStream, Carrier, Listening};
 pub use num_complex::Complex;
+pub use observe::log_to_stderr;
 pub use rpc_macros::{function, object};
 pub use rpc_store as store;
 pub use rpc_store::Encryption;

@@ -6,8 +6,11 @@ use std::ffi::OsString;
 use std::fmt::Display;
 use std::net::{IpAddr, SocketAddr};
 use std::num::{IntErrorKind, ParseIntError};
+use std::path::{Path, PathBuf};
 use std::str::FromStr;
 use std::time::Duration;
+
+use tracing::level_filters::LevelFilter;
 
 use crate::error::JoinError;
 use crate::id::{Address, DeviceList, DeviceMaps, Transport, Transports};
@@ -85,6 +88,11 @@ macro_rules! with_settings {
             max_threads(usize): usize = 1024, "TENSOR_RPC_MAX_THREADS", whole::<usize>, above_zero;
             /// How many connections carry large tensors to one peer. Default: 2.
             bulk_lanes(usize): usize = 2, "TENSOR_RPC_BULK_LANES", whole::<usize>, above_zero;
+            /// A folder in which every call is recorded, for `tensor-rpc trace`. Default: none.
+            trace(impl Into<std::path::PathBuf>): PathBuf = PathBuf::new(),
+                "TENSOR_RPC_TRACE", parse::<PathBuf>, any;
+            /// Whether to give metrics to the `metrics` crate's recorder. Install that before joining.
+            metrics(bool): bool = false, "TENSOR_RPC_METRICS", truth, any;
         }
     };
 }
@@ -143,6 +151,25 @@ impl Overrides {
     }
 }
 
+impl Settings {
+    pub(crate) fn trace_folder(&self) -> Option<&Path> {
+        Some(&*self.trace).filter(|folder| !folder.as_os_str().is_empty())
+    }
+}
+
+/// It holds for the whole process, and so has no builder method.
+pub(crate) fn log_level(
+    variable: impl Fn(&'static str) -> Option<OsString>,
+) -> Result<Option<LevelFilter>, JoinError> {
+    let name = "TENSOR_RPC_LOG";
+    let level = |text: &str| {
+        // Python's name for it.
+        let level = text.to_lowercase().replace("warning", "warn").parse();
+        level.map_err(|_| "expected off, error, warn, info, debug or trace".to_owned())
+    };
+    read(variable(name), level).map_err(|problem| JoinError::Setting { name, problem })
+}
+
 /// A variable that is blank counts as unset.
 fn read<T>(
     value: Option<OsString>,
@@ -184,7 +211,8 @@ fn address(text: &str) -> Result<SocketAddr, String> {
         .ok_or_else(|| "expected an IP address, with or without a port".to_owned())
 }
 
-fn duration(text: &str) -> Result<Duration, String> {
+/// A time as people write one: `30` for seconds, `500ms` or `2min`.
+pub fn duration(text: &str) -> Result<Duration, String> {
     match text.parse() {
         Ok(seconds) => Duration::try_from_secs_f64(seconds).ok(),
         Err(_) => humantime::parse_duration(&text.to_lowercase()).ok(),
@@ -280,6 +308,19 @@ mod tests {
             let error = resolve(Overrides::default(), &[pair]).unwrap_err();
             assert!(error.to_string().starts_with(pair.0), "{error}");
         }
+    }
+
+    #[test]
+    fn the_log_level_is_read_as_people_type_it() {
+        let level = |text: &str| log_level(|_| Some(text.into()));
+        assert_eq!(level(" Debug\n").unwrap(), Some(LevelFilter::DEBUG));
+        assert_eq!(level("WARNING").unwrap(), Some(LevelFilter::WARN));
+        assert_eq!(level("").unwrap(), None);
+        let error = level("verbose").unwrap_err().to_string();
+        assert!(
+            error.starts_with("TENSOR_RPC_LOG") && error.contains("debug"),
+            "{error}"
+        );
     }
 
     #[test]

@@ -32,7 +32,7 @@ impl Agent {
     #[inline]
     fn request<'py>(
         &self,
-        mut address: Address<'_>,
+        mut address: Address<'_, 'py>,
         func: Object<'py>,
         (args, kwargs): (Option<Object<'py>>, Option<Object<'py>>),
         timeout: f64,
@@ -67,6 +67,14 @@ impl Agent {
         let callee = match codec::has_custom_pickler(py)? {
             true => func.clone(),
             false => python!(py, "tensor_rpc._names", "name_or_self")?.call1((&func,))?,
+        };
+        address.label = match callee.cast::<PyString>() {
+            Ok(name) => Some(name.clone()),
+            Err(_) => Some(
+                python!(py, "tensor_rpc._names", "label")?
+                    .call1((&func,))?
+                    .cast_into()?,
+            ),
         };
         Request::new(&self.0, address, func, (callee, args, kwargs), timeout)
     }

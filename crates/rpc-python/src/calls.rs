@@ -8,6 +8,8 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
+use pyo3::pybacked::PyBackedStr;
+use pyo3::types::PyString;
 use rpc_core::binding::{self, Chore, Raw};
 use rpc_core::{Call, CallError, Reply, WorkerInfo};
 
@@ -23,6 +25,7 @@ use crate::worker::Worker;
 pub(crate) struct Request<'py> {
     /// The function of the callee's agent.
     function: Cow<'static, str>,
+    label: Option<PyBackedStr>,
     arguments: Outgoing<'py>,
     /// What the call's metadata must say of the autograd context, if anything.
     context: Option<String>,
@@ -30,21 +33,24 @@ pub(crate) struct Request<'py> {
 }
 
 /// Where a call goes, and how it is written.
-pub(crate) struct Address<'a> {
+pub(crate) struct Address<'a, 'py> {
     pub(crate) to: &'a WorkerInfo,
     pub(crate) function: Cow<'static, str>,
+    /// What the user has called, if `function` does not say.
+    pub(crate) label: Option<Bound<'py, PyString>>,
     pub(crate) dialect: Dialect,
     /// Whether it takes part in this thread's autograd context.
     pub(crate) is_recorded: bool,
 }
 
-impl<'a> Address<'a> {
+impl<'a> Address<'a, '_> {
     /// For one of the functions of `serve`.
     #[inline]
     pub(crate) fn python(to: &'a WorkerInfo, function: &'static str) -> Self {
         Self {
             to,
             function: function.into(),
+            label: None,
             dialect: Dialect::Python,
             is_recorded: true,
         }
@@ -66,7 +72,7 @@ impl<'py> Request<'py> {
     #[inline]
     pub(crate) fn new(
         worker: &Arc<Worker>,
-        address: Address<'_>,
+        address: Address<'_, 'py>,
         callee: Bound<'py, PyAny>,
         arguments: impl IntoPyObjectExt<'py>,
         timeout: f64,
@@ -89,6 +95,7 @@ impl<'py> Request<'py> {
         );
         Ok(Self {
             function: address.function,
+            label: address.label.and_then(|label| label.try_into().ok()),
             arguments: codec::encode(worker, &arguments, address.dialect, recording)?,
             context: scope.metadata(context.filter(|_| address.dialect == Dialect::Python)),
             subject: Subject {
@@ -103,9 +110,13 @@ impl<'py> Request<'py> {
 
     #[inline]
     fn send<T: Send>(self, send: impl FnOnce(Call<Raw>) -> T + Send) -> ((T, Loan<'py>), Subject) {
+        let label = self.label.as_deref();
         let sent = self.arguments.send(|raw| {
-            let call = binding::call(self.function, raw, self.subject.scope.depth)
+            let mut call = binding::call(self.function, raw, self.subject.scope.depth)
                 .timeout(self.subject.timeout);
+            if let Some(label) = label {
+                call = binding::label(call, label);
+            }
             send(match self.context {
                 Some(context) => call.metadata(contexts::METADATA, context),
                 None => call,

@@ -1,16 +1,14 @@
 //! Joining a group with the options of `init_rpc`.
 
+use std::env;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
-use std::{env, io};
 
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use rpc_core::binding::{self, Introduction};
 use rpc_core::{AgentBuilder, Device};
-use tracing_subscriber::EnvFilter;
-use tracing_subscriber::filter::LevelFilter;
 
 use crate::agent::Agent;
 use crate::interpreter::check_signals;
@@ -84,10 +82,7 @@ pub(crate) fn join(
     maps: Vec<(String, String, String)>,
     devices: Vec<String>,
 ) -> PyResult<Agent> {
-    let filter = EnvFilter::builder().with_default_directive(LevelFilter::WARN.into());
-    let logs = tracing_subscriber::fmt().with_env_filter(filter.from_env_lossy());
-    // It fails from the second join on.
-    let _ = logs.with_writer(io::stderr).with_ansi(false).try_init();
+    rpc_core::log_to_stderr().map_err(errors::of_join)?;
     serve::register();
 
     let door = Door::default();

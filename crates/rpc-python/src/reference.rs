@@ -4,8 +4,9 @@ use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
+use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::types::{PyDict, PyTuple};
+use pyo3::types::{PyDict, PyString, PyTuple};
 use rpc_core::RRef;
 use rpc_core::binding;
 
@@ -104,10 +105,14 @@ impl Reference {
         if binding::is_late(&self.rref) {
             return Err(errors::late(self.rref.owner().name()));
         }
-        let address = Address::python(
-            self.rref.owner(),
-            if method.is_none() { FETCH } else { METHOD },
-        );
+        let (function, label) = match method.is_none() {
+            true => (FETCH, Some(intern!(method.py(), "RRef.to_here"))),
+            false => (METHOD, method.cast::<PyString>().ok()),
+        };
+        let address = Address {
+            label: label.cloned(),
+            ..Address::python(self.rref.owner(), function)
+        };
         Request::new(
             &self.worker,
             address,

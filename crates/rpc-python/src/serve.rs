@@ -143,7 +143,7 @@ impl Answer {
     }
 
     #[inline]
-    fn finish<'py>(self, py: Python<'py>, outcome: PyResult<Bound<'py, PyAny>>) {
+    fn finish<'py>(mut self, py: Python<'py>, outcome: PyResult<Bound<'py, PyAny>>) {
         let caller = self.duty.context().caller().name();
         let recording = self.context.map(|context| (context, caller, true));
         let error = match outcome {
@@ -156,6 +156,7 @@ impl Answer {
             },
             Err(error) => error,
         };
+        self.duty.note_failure(|| error.to_string());
         let info = self.duty.context().info();
         let arguments = (error.into_value(py), info.name(), info.id().0);
         let report = python!(py, "tensor_rpc._exceptions", "report");

@@ -42,7 +42,7 @@ pub use self::{
     rendezvous::{OpenStore, Rendezvous},
     roster::{
         Attendance, Change, Claim, Claimant, ElasticRoster, MAX_CONTACT_BYTES, MAX_SEATS,
-        MAX_WORLD_SIZE, Member, Roster, RosterError, Status, check_name,
+        MAX_WORLD_SIZE, Member, Roster, RosterError, Status, Survey, check_name,
     },
     secret::{Secret, SecretError, nonce},
     server::{Protocol, StoreServer},

@@ -68,6 +68,9 @@ impl Rendezvous {
         match &self.url {
             StoreUrl::Env => {
                 let (host, port) = self.master()?;
+                if self.rank.is_none() && !self.launcher_hosts {
+                    return Err(missing("RANK", "this worker's number, counted from 0"));
+                }
                 self.open_tcp(host, port, &trust.secret).await
             }
             StoreUrl::Tcp { host, port } => self.open_tcp(host, *port, &trust.secret).await,
@@ -92,6 +95,23 @@ impl Rendezvous {
         }
     }
 
+    /// Connects to a store that runs, without counting as one of its workers.
+    pub async fn look(&self, trust: impl Into<Trust>) -> Result<OpenStore, StoreError> {
+        let (host, port) = match &self.url {
+            StoreUrl::Env => self.master()?,
+            StoreUrl::Tcp { host, port } => (&**host, *port),
+            // Opening it would make it.
+            StoreUrl::File { path } if let Err(cause) = path.metadata() => {
+                let (path, cause) = (path.display().to_string(), cause.to_string());
+                return Err(StoreError::File { path, cause });
+            }
+            _ => return self.open(trust).await,
+        };
+        let backend = Arc::new(TcpBackend::connect(host, port, self.timeout).await?);
+        let local_ip = backend.local_addr.ip();
+        Ok(OpenStore::as_guest(StoreClient::new(backend), local_ip))
+    }
+
     /// The store's host as it was named, if it has just one.
     pub fn host(&self) -> Option<&str> {
         match &self.url {
@@ -103,7 +123,6 @@ impl Rendezvous {
     }
 
     fn master(&self) -> Result<(&str, u16), StoreError> {
-        let missing = |variable, meaning| StoreError::MissingVariable { variable, meaning };
         let host = self.host().filter(|host| !host.is_empty());
         let host = host.ok_or(missing(
             "MASTER_ADDR",
@@ -117,9 +136,6 @@ impl Rendezvous {
             "MASTER_PORT",
             "a free port (1 to 65535) on rank 0's host",
         ))?;
-        if self.rank.is_none() && !self.launcher_hosts {
-            return Err(missing("RANK", "this worker's number, counted from 0"));
-        }
         Ok((host, port))
     }
 
@@ -184,6 +200,10 @@ impl Rendezvous {
             cause,
         })
     }
+}
+
+fn missing(variable: &'static str, meaning: &'static str) -> StoreError {
+    StoreError::MissingVariable { variable, meaning }
 }
 
 fn trace_of(secret: &Secret) -> Vec<u8> {

@@ -114,6 +114,22 @@ impl Secret {
         self.mac(purpose, parts).verify_slice(proof).is_ok()
     }
 
+    /// A nonce of which the holders of this secret, and no others, can tell that one of them made it.
+    pub fn marked_nonce(&self) -> [u8; 16] {
+        self.mark(nonce())
+    }
+
+    /// Whether `nonce` is one of this secret's [marked](Self::marked_nonce) ones. It proves nothing.
+    pub fn has_marked(&self, nonce: [u8; 16]) -> bool {
+        self.mark(nonce) == nonce
+    }
+
+    fn mark(&self, mut nonce: [u8; 16]) -> [u8; 16] {
+        let (random, mark) = nonce.split_at_mut(13);
+        mark.copy_from_slice(&self.prove("mark", &[random])[..3]);
+        nonce
+    }
+
     fn mac(&self, purpose: &str, parts: &[&[u8]]) -> Hmac<Sha256> {
         let mut mac = self.0.clone();
         for part in [purpose.as_bytes()].iter().chain(parts) {

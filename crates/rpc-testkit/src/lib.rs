@@ -22,7 +22,7 @@
 //! });
 //! ```
 //!
-//! Set `RUST_LOG` to add the agents' logs to the output of a failing test.
+//! Set `TENSOR_RPC_LOG` to add the agents' logs to the output of a failing test.
 #![cfg(target_os = "linux")]
 
 pub mod event;

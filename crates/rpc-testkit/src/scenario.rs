@@ -15,7 +15,6 @@ use std::{env, io, thread};
 use rustix::process::{
     Pid, Signal, WaitId, WaitIdOptions, kill_process_group, set_parent_process_death_signal, waitid,
 };
-use tracing_subscriber::EnvFilter;
 
 use crate::wait::POLL;
 use crate::{serve, sim};
@@ -88,12 +87,7 @@ fn enter(limit: Duration, variables: &[(String, OsString)], body: impl FnOnce())
     // A signal from the kernel also ends a frozen process, which could not watch a pipe.
     set_parent_process_death_signal(Some(Signal::KILL)).expect("a parent-death signal");
     assert_eq!(parent, parent_id().to_string(), "the parent is gone");
-    let filter = EnvFilter::try_from_default_env().unwrap_or_else(|_| EnvFilter::new("warn"));
-    tracing_subscriber::fmt()
-        .with_env_filter(filter)
-        .with_writer(io::stderr)
-        .with_ansi(false)
-        .init();
+    rpc_core::log_to_stderr().expect("a log level");
     serve::exit_after_serving_if_worker();
     body();
     process::exit(PASSED);
@@ -191,7 +185,7 @@ fn driver_command(test: &str, folder: &Path, log: &Path) -> io::Result<Command> 
             "OMPI_",
             "SLURM_",
         ];
-        if ours.iter().any(|prefix| text.starts_with(prefix)) {
+        if text != "TENSOR_RPC_LOG" && ours.iter().any(|prefix| text.starts_with(prefix)) {
             command.env_remove(&name);
         }
     }

@@ -19,7 +19,7 @@ use self::{
     worker::{Ending, Job},
 };
 use crate::{
-    say,
+    parse_time, say,
     signals::{ENDING, Signals},
 };
 
@@ -40,14 +40,6 @@ fn parse_count(text: &str) -> Result<u32, String> {
     let count = text.trim().parse().ok();
     let count = count.filter(|count| (1..=MAX_WORLD_SIZE).contains(count));
     count.ok_or(format!("expected a number from 1 to {MAX_WORLD_SIZE}"))
-}
-
-fn parse_time(text: &str) -> Result<Duration, &'static str> {
-    match text.trim().parse() {
-        Ok(seconds) => Duration::try_from_secs_f64(seconds).ok(),
-        Err(_) => humantime::parse_duration(&text.to_lowercase()).ok(),
-    }
-    .ok_or("expected a time such as 30, 500ms or 2min")
 }
 
 /// The signals that go on to the workers.

@@ -34,7 +34,8 @@ impl<'a> Job<'a> {
             ("TORCHELASTIC_USE_AGENT_STORE", "True".into()),
             ("TENSOR_RPC_STORE", "env://".into()),
         ];
-        if env::var_os(SECRET).is_none() {
+        // With the user's own secret, `status` can see the group. Without a home there is none.
+        if env::var_os(SECRET).is_none() && rpc_store::Secret::load().is_err() {
             let secret = [rpc_store::nonce(), rpc_store::nonce()].concat();
             variables.push((SECRET, hex::encode(secret)));
         }

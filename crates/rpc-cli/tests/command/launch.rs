@@ -85,3 +85,31 @@ pub(crate) fn assert_refused(args: &[&str], words: &[&str]) {
         assert!(stderr.contains(word), "{word:?} is not in: {stderr}");
     }
 }
+
+/// The command with the secret of the scenario that it is run in.
+pub(crate) fn beside(args: &[&str]) -> Command {
+    let mut command = tensor_rpc(args);
+    command.env(
+        "TENSOR_RPC_SECRET",
+        std::env::var_os("TENSOR_RPC_SECRET").unwrap(),
+    );
+    command
+}
+
+/// Its exit code, and what it printed on both streams.
+pub(crate) fn printed(command: &mut Command) -> (Option<i32>, String) {
+    let output = command.output().unwrap();
+    let text = String::from_utf8([output.stdout, output.stderr].concat());
+    (output.status.code(), text.unwrap())
+}
+
+/// Checks that one line has all the `words`, in this order.
+#[track_caller]
+pub(crate) fn assert_has(text: &str, words: &[&str]) {
+    let has_all =
+        |line| (words.iter()).try_fold(line, |rest: &str, word| Some(rest.split_once(word)?.1));
+    assert!(
+        text.lines().filter_map(has_all).next().is_some(),
+        "no line has {words:?}:\n{text}"
+    );
+}

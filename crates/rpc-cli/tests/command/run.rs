@@ -37,7 +37,7 @@ async fn own_id(cx: CallContext) -> u32 {
 }
 
 #[tokio::test]
-async fn workers_form_a_group_with_no_setting_and_no_secret_file() {
+async fn workers_form_a_group_with_no_setting_and_no_place_for_a_secret_file() {
     if env::var_os("TEST_WORKER").is_some() {
         let name = format!("worker{}", env::var("RANK").unwrap());
         let agent = Agent::builder(&name).join().await.unwrap();
@@ -45,8 +45,11 @@ async fn workers_form_a_group_with_no_setting_and_no_secret_file() {
         println!("\nheard {}", agent.call(next, own_id()).await.unwrap());
         return agent.shutdown().await.unwrap();
     }
-    let (program, home) = (env::current_exe().unwrap(), tempfile::tempdir().unwrap());
-    let test = "run::workers_form_a_group_with_no_setting_and_no_secret_file";
+    let (program, home) = (
+        env::current_exe().unwrap(),
+        tempfile::NamedTempFile::new().unwrap(),
+    );
+    let test = "run::workers_form_a_group_with_no_setting_and_no_place_for_a_secret_file";
     let mut command = tensor_rpc(&["run", "-n", " 4", "--"]);
     command.arg(program).args(["--exact", test, "--nocapture"]);
     command
@@ -57,7 +60,24 @@ async fn workers_form_a_group_with_no_setting_and_no_secret_file() {
     ended.lines.retain(|line| line.contains("heard"));
     let heard = ["[0] heard 1", "[1] heard 2", "[2] heard 3", "[3] heard 0"];
     assert_eq!(ended.lines, heard);
-    assert_eq!(fs::read_dir(home.path()).unwrap().count(), 0);
+}
+
+#[test]
+fn workers_get_the_secret_that_status_would_use() {
+    let home = tempfile::tempdir().unwrap();
+    let mut command = tensor_rpc(&[
+        "run",
+        "-n",
+        "1",
+        "--",
+        "sh",
+        "-c",
+        "echo ${TENSOR_RPC_SECRET-file}",
+    ]);
+    command
+        .env_remove("TENSOR_RPC_SECRET")
+        .env("XDG_CONFIG_HOME", home.path());
+    assert_eq!(Launch::of(&mut command).end().lines, ["[0] file"]);
 }
 
 #[test]

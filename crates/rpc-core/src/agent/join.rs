@@ -9,6 +9,7 @@ use rpc_store::{Claim, Member, OpenStore, Roster, Secret, Store};
 use tokio::runtime::Handle;
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
+use tracing::Span;
 
 use super::elastic::{Arrived, CONTEST, Membership};
 use super::life::{Duties, Life};
@@ -21,8 +22,8 @@ use crate::device::{self, Assignment, Device, Wishes};
 use crate::error::JoinError;
 use crate::id::{Seat, WorkerId, WorkerInfo};
 use crate::link::{Carrier, Contact, Endpoint, Listeners, Route};
-use crate::rref;
 use crate::settings::Settings;
+use crate::{observe, rref};
 
 /// A builder's contents, checked.
 pub(super) struct Applicant {
@@ -34,6 +35,7 @@ pub(super) struct Applicant {
     states: States,
     carriers: Vec<Arc<dyn Carrier>>,
     introduction: Introduction,
+    span: Span,
     user_runtime: Handle,
 }
 
@@ -64,11 +66,16 @@ pub(super) async fn join(
     rpc_store::check_name(&name)?;
     let settings = overrides.resolve(std::env::var_os)?;
     let secret = secret.map_or_else(Secret::load, Ok)?;
+    observe::log_if_asked()?;
+    settings
+        .trace_folder()
+        .map_or(Ok(()), observe::check_folder)?;
+    let span = observe::worker_span(&name);
 
     // Everything of ours runs on a runtime of our own, so that user code cannot hold it up.
-    let mut runtimes = vec![OwnRuntime::new("rpc-link").map_err(JoinError::System)?];
+    let mut runtimes = vec![OwnRuntime::new("rpc-link", &span).map_err(JoinError::System)?];
     if user_runtime.is_none() {
-        runtimes.push(OwnRuntime::new("rpc-task").map_err(JoinError::System)?);
+        runtimes.push(OwnRuntime::new("rpc-task", &span).map_err(JoinError::System)?);
     }
     let user_runtime = user_runtime.unwrap_or_else(|| runtimes[1].handle());
     let applicant = Applicant {
@@ -80,6 +87,7 @@ pub(super) async fn join(
         states,
         carriers,
         introduction,
+        span,
         user_runtime,
     };
     let own = runtimes[0].handle();
@@ -162,7 +170,8 @@ impl Applicant {
                 return Err(JoinError::Disagreement { key: key.clone() });
             }
         }
-        let mut listeners = Listeners::bind(&self.settings, route, &self.carriers).await?;
+        let mut listeners =
+            Listeners::bind(&self.settings, &self.secret, route, &self.carriers).await?;
         listeners.contact.language = self.introduction.language.clone();
         let claim = Claim {
             name: self.name.clone(),
@@ -239,6 +248,7 @@ impl Applicant {
             is_elastic,
             endpoint: endpoint.clone(),
             states: self.states,
+            span: self.span,
             user_runtime: self.user_runtime,
             notes: note_sender,
         };

@@ -6,6 +6,7 @@ mod elastic;
 mod fixed;
 mod join;
 mod life;
+mod onlooker;
 mod roll_call;
 mod runtime;
 mod venue;
@@ -13,8 +14,10 @@ mod venue;
 use std::fmt;
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 pub use builder::{AgentBuilder, Introduction};
+pub use onlooker::{Onlooker, StatusError};
 use serde::de::DeserializeOwned;
 
 use self::life::Life;
@@ -159,6 +162,7 @@ impl Agent {
         if self.0.hub.is_inherited() {
             return Err(ShutdownError::Stopped);
         }
+        self.0.hub.has_arrived.store(true, Relaxed);
         self.0.life.arrive();
         self.0.life.end().await
     }

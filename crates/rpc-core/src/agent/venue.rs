@@ -46,7 +46,7 @@ impl Venue {
     }
 
     pub(super) async fn open(&self) -> Result<OpenStore, StoreError> {
-        let mut open = match self.given.clone() {
+        let open = match self.given.clone() {
             Some(store) => OpenStore {
                 store,
                 server: None,
@@ -54,10 +54,19 @@ impl Venue {
             },
             None => self.rendezvous.open(&self.trust).await?,
         };
+        Ok(self.narrow(open))
+    }
+
+    /// As [`Self::open`], without hosting the store or counting as a worker.
+    pub(super) async fn look(&self) -> Result<OpenStore, StoreError> {
+        Ok(self.narrow(self.rendezvous.look(&self.trust).await?))
+    }
+
+    fn narrow(&self, mut open: OpenStore) -> OpenStore {
         if let Some(name) = &self.group {
             open.store = Arc::new(PrefixStore::new(format!("group/{name}"), open.store));
         }
-        Ok(open)
+        open
     }
 
     /// How to connect again, unless the store was passed as a value.

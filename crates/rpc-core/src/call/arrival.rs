@@ -54,7 +54,16 @@ fn await_body(
         },
         false => None,
     };
+    let come_late = matches!(attachments, Attachments::Coming(_));
     let finish = move |storages: Option<Vec<Storage>>, parcels: Parcels| {
+        if header.is_message() {
+            let late = storages.iter().flatten().filter(|_| come_late);
+            let parcels = parcels
+                .iter()
+                .flatten()
+                .flat_map(|parcel| parcel.as_slice());
+            own.count_received(0, late.chain(parcels));
+        }
         let body = match storages {
             Some(storages) => unpack(&body, storages, parcels),
             None if own.has_ended() => return,

@@ -151,6 +151,9 @@ impl Hub {
     }
 
     async fn receive(self: Arc<Self>, visitor: Visitor) {
+        if visitor.is_onlooker() {
+            return self.answer_onlooker(visitor).await;
+        }
         // In an elastic group, a worker of this process can dial before the store has told of it.
         self.until(|| visitor.peer.index() < self.seats()).await;
         let (peer, offer) = (self.at(visitor.peer), visitor.offer.clone());
@@ -255,7 +258,7 @@ impl Hub {
         if refusal.is_some() {
             self.end_doubt(peer);
         } else {
-            tracing::info!(peer = peer.info.name(), reason, "a link broke");
+            tracing::info!(parent: &self.observer.span, peer = peer.info.name(), reason, "a link broke");
             let (hub, peer) = (self.clone(), peer.clone());
             self.runtime.spawn(async move {
                 sleep(DOUBT).await;
@@ -308,7 +311,7 @@ impl Hub {
         let mut state = peer.state.lock();
         if state.standing == Standing::Present {
             if let Standing::Dead(reason) = &standing {
-                tracing::warn!(peer = peer.info.name(), reason, "a worker is dead");
+                tracing::warn!(parent: &self.observer.span, peer = peer.info.name(), reason, "a worker is dead");
             }
             state.standing = standing;
             self.mourn(peer.seat);

@@ -65,6 +65,7 @@ impl Deref for Served {
 #[derive(Default)]
 pub(super) struct Request {
     pub(super) id: u64,
+    pub(super) function: &'static str,
     pub(super) depth: u16,
     pub(super) metadata: Metadata,
     pub(super) arrived: Moment,
@@ -72,6 +73,9 @@ pub(super) struct Request {
     pub(super) target: Option<ValueKey>,
     /// Once it has its turn on that value: the turn's epoch, and where the value has been placed.
     pub(super) turn: OnceLock<(u32, Option<Device>)>,
+    /// Whether its tensors have come, and whether its handler has started.
+    pub(super) is_whole: AtomicBool,
+    pub(super) has_started: AtomicBool,
     /// Whether its long wait for that turn has been logged.
     reported: AtomicBool,
     /// Whether its handler is the agent's own, and so waits on the agent's own runtime.
@@ -91,9 +95,10 @@ pub(super) struct Request {
 
 impl Request {
     #[inline]
-    pub(super) fn new(frame: &mut Parsed<'_>, now: Moment) -> Self {
+    pub(super) fn new(frame: &mut Parsed<'_>, function: &'static str, now: Moment) -> Self {
         Self {
             id: frame.header.call,
+            function,
             depth: frame.header.depth,
             metadata: std::mem::take(&mut frame.heading.metadata),
             arrived: now,

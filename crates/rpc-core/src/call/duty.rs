@@ -6,6 +6,7 @@ use std::fmt;
 use super::refs::{Access, Value};
 use super::serve::Responder;
 use super::{CallContext, Returned, refuse};
+use crate::clock::Moment;
 use crate::error::CallErrorKind;
 use crate::wire::Raw;
 
@@ -13,7 +14,6 @@ use crate::wire::Raw;
 /// the answer is that the call was cancelled.
 pub struct Duty {
     pub(super) responder: Responder,
-    pub(super) function: &'static str,
     pub(super) access: Option<Access>,
     /// Whether the reply may wait for those of the calls behind it.
     pub(super) batched: bool,
@@ -28,7 +28,7 @@ impl Duty {
 
     /// The name that was called.
     pub fn function(&self) -> &'static str {
-        self.function
+        self.responder.served().function
     }
 
     /// How many calls this one is nested in.
@@ -76,6 +76,13 @@ impl Duty {
         self.responder.send(finished, self.batched);
     }
 
+    /// Has logs, metrics and traces take the call as failed, though its answer is a result.
+    pub fn note_failure(&mut self, why: impl FnOnce() -> String) {
+        if let Some(track) = self.responder.track.take() {
+            track.end(Moment::now(), Err(&CallErrorKind::Failed(why())));
+        }
+    }
+
     /// Fails the call. Only bad arguments count as its not having run.
     pub fn fail(self, why: CallErrorKind) {
         let has_run = !matches!(why, CallErrorKind::BadArguments(_));
@@ -85,6 +92,6 @@ impl Duty {
 
 impl fmt::Debug for Duty {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Duty").field(&self.function).finish()
+        f.debug_tuple("Duty").field(&self.function()).finish()
     }
 }

@@ -19,6 +19,7 @@ use super::shift;
 use super::spin::Patience;
 use crate::clock::Moment;
 use crate::error::CallErrorKind;
+use crate::observe::Load;
 use crate::settings::Settings;
 
 /// How many threads may be inside async handlers that compute before their first wait.
@@ -215,6 +216,13 @@ impl Handlers {
         let before = parked.len();
         parked.retain(|parked| before == 1 || parked.id() != thread);
         parked.len() < before
+    }
+
+    pub(super) fn count(&self, load: &mut Load) {
+        let state = self.state.lock();
+        let held: usize = state.crowds.values().map(|crowd| crowd.held.len()).sum();
+        load.handlers_queued = state.jobs.len() + state.placeless.len() + held;
+        (load.handlers_running, load.handlers_waiting) = (state.running, state.waiting);
     }
 
     /// Gives back the room of a burst that is over.

@@ -11,6 +11,7 @@ use rustc_hash::FxHashMap;
 use tokio::runtime::Handle;
 use tokio::sync::{Notify, mpsc};
 use tokio::task::JoinSet;
+use tracing::Span;
 
 use super::devices::Devices;
 use super::handlers::Handlers;
@@ -27,6 +28,7 @@ use crate::error::CallErrorKind;
 use crate::id::{Seat, WorkerInfo, WorkerKey};
 use crate::link::{Endpoint, Ticket, Tower};
 use crate::memory::fork;
+use crate::observe::Observer;
 use crate::peer::{Note, Outbox, Pulse, Silence, Standing};
 use crate::settings::Settings;
 use crate::wire::Frame;
@@ -45,6 +47,8 @@ pub(crate) struct Parts {
     pub(crate) is_elastic: bool,
     pub(crate) endpoint: Arc<Endpoint>,
     pub(crate) states: States,
+    /// What gives log lines the worker's name.
+    pub(crate) span: Span,
     /// Where async handlers go on once they have had to wait.
     pub(crate) user_runtime: Handle,
     pub(crate) notes: mpsc::UnboundedSender<(Seat, Note)>,
@@ -56,6 +60,7 @@ pub(crate) struct Hub {
     pub(super) roll: Roll,
     pub(super) endpoint: Arc<Endpoint>,
     states: States,
+    pub(super) observer: Arc<Observer>,
     pub(super) devices: Devices,
     pub(super) refs: Refs,
     /// The agent's own runtime, which runs no user code.
@@ -67,6 +72,8 @@ pub(crate) struct Hub {
     pub(super) notes: mpsc::UnboundedSender<(Seat, Note)>,
     /// Set once the group is known to be done, to the workers that it lost.
     pub(crate) verdict: OnceLock<Vec<Seat>>,
+    /// Whether the program has asked for graceful shutdown.
+    pub(crate) has_arrived: AtomicBool,
     /// Set before the peers are told that the hub stops, and `stopped` after.
     pub(super) stopping: AtomicBool,
     pub(super) stopped: OnceLock<()>,
@@ -188,9 +195,12 @@ impl Hub {
             is_elastic,
             endpoint,
             states,
+            span,
             user_runtime,
             notes,
         } = parts;
+        let own = workers[own_seat.index()].0.clone();
+        let observer = Observer::new(&settings, own, group, span)?;
         let (tower, bells) = Tower::new()?;
         fork::watch();
         let peer = |(seat, worker)| Arc::new(Peer::new(seat, worker, &settings, &endpoint));
@@ -209,6 +219,8 @@ impl Hub {
             user_runtime,
             notes,
             verdict: OnceLock::new(),
+            observer,
+            has_arrived: AtomicBool::new(false),
             stopping: AtomicBool::new(false),
             stopped: OnceLock::new(),
             changed: Notify::new(),

@@ -49,8 +49,14 @@ impl<'a> Intake<'a> {
 
     #[inline]
     pub(super) fn take(&mut self, frame: &[u8], attachments: Attachments) -> Result<(), Malformed> {
-        let mut frame = Parsed::new(frame)?;
+        let (len, mut frame) = (frame.len(), Parsed::new(frame)?);
         let (session, hub) = (self.session, &self.session.hub);
+        if session.meter.is_some() && frame.header.is_message() {
+            match &attachments {
+                Attachments::Here(storages) => session.count_received(len, storages),
+                Attachments::Coming(_) => session.count_received(len, []),
+            }
+        }
         if frame.header.kind != Kind::Request {
             self.inbox = None;
             return match attachments {
@@ -74,9 +80,6 @@ impl<'a> Intake<'a> {
             };
         }
         self.stirs = true;
-        let Some(mut responder) = self.admit(&mut frame)? else {
-            return Ok(());
-        };
         let Heading {
             target,
             makes,
@@ -85,6 +88,9 @@ impl<'a> Intake<'a> {
         } = frame.heading;
         let function =
             function::find(name).filter(|found| found.mode.is_some() == target.is_some());
+        let Some(mut responder) = self.admit(&mut frame, function)? else {
+            return Ok(());
+        };
         if function.is_some_and(Entry::is_bound) {
             responder.served().make_steadfast();
         }
@@ -93,7 +99,7 @@ impl<'a> Intake<'a> {
             self.inbox = None;
         }
         if let Some(cell) = makes.and_then(|key| hub.cell(key, session.peer.seat)) {
-            responder.make(cell, function.map_or("", |function| function.name));
+            responder.make(cell);
         }
         let cell = target.map(|key| hub.cell(key, session.peer.seat));
         let is_whole =
@@ -179,17 +185,27 @@ impl<'a> Intake<'a> {
 
     /// Records a request, unless its link or the agent has ended.
     #[inline(always)]
-    fn admit(&mut self, request: &mut Parsed<'_>) -> Result<Option<Responder>, Malformed> {
+    fn admit(
+        &mut self,
+        request: &mut Parsed<'_>,
+        function: Option<&'static Entry>,
+    ) -> Result<Option<Responder>, Malformed> {
         let session = self.session;
+        let track = session.hub.observer.is_on().then(|| {
+            // A subscriber runs under none of the locks that a report needs.
+            self.inbox = None;
+            session.track_request(function, &mut request.heading.metadata)
+        });
         let inbox = self.inbox.get_or_insert_with(|| session.peer.inbox.lock());
         // Under the lock, since whoever ends either cancels what the inbox holds afterwards.
         if session.has_ended() || session.hub.is_stopped() {
             return Ok(None);
         }
-        let call = inbox.insert(session, Request::new(request, self.now));
+        let name = function.map_or("", |function| function.name);
+        let call = inbox.insert(session, Request::new(request, name, self.now));
         let call = call.ok_or(Malformed("it repeats a call"))?;
         session.hub.watch.wake_by(call.0.deadline(), self.now);
-        Ok(Some(Responder::new(call)))
+        Ok(Some(Responder::new(call, track)))
     }
 }
 

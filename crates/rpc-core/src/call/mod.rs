@@ -2,12 +2,13 @@
 //!
 //! A [`Hub`] is the inside of an agent. The files here each add one job to it:
 //!
-//! - making a call: `request` → `origin` → `outgoing` → `reply`
+//! - making a call: `request` → `origin` → `outgoing` → `reply`, with `readiness`
 //! - serving one: `incoming` → `arrival` → `handlers` → `shift` → `serve`, with `inbox`, `congestion`, `function`,
 //!   `invocation`, `duty` and `context`
 //! - values behind references: `refs`
 //! - links: the `roll` has the peers, `connect` opens and ends a `session`, and `watch` is the I/O thread
 //! - tensors on devices: `devices` has their streams, and the `courier` carries them
+//! - being seen: `observed` for single calls, and `report` for an onlooker
 //! - waiting without sleeping: `spin`, `turns` and `lease`
 //!
 //! Locks are taken in this order: a link's reader, then any one of the others. None is held while
@@ -27,10 +28,13 @@ mod inbox;
 mod incoming;
 mod invocation;
 mod lease;
+mod observed;
 mod origin;
 mod outgoing;
+mod readiness;
 mod refs;
 mod reply;
+mod report;
 mod request;
 mod roll;
 mod serve;

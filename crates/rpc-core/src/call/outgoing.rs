@@ -1,12 +1,14 @@
 //! The caller's side of a call: from its request to the outcome in its slot.
 
+use std::borrow::Cow;
+use std::num::NonZero;
 use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::MutexGuard;
 use smallvec::SmallVec;
 
-use super::context::{self, Served};
+use super::context::Served;
 use super::courier::Waybill;
 use super::function::Outcome;
 use super::hub::{Hub, Peer, PeerState};
@@ -19,8 +21,8 @@ use crate::device::DeviceMap;
 use crate::error::{CallError, CallErrorKind};
 use crate::id::{Seat, ValueKey, WorkerKey};
 use crate::link::{Pace, Ticket};
-use crate::memory::Buffer;
-use crate::peer::{Abandoned, Account, Admission, Departure, NewCall, Outbox};
+use crate::observe::record::Step;
+use crate::peer::{Abandoned, Account, Admission, Departure, NewCall, Outbox, Sketch};
 use crate::wire::{Bound, Frame, Header, Heading, Kind, Parcel, Terms};
 
 /// A stream of calls is sent in batches of a quarter of those in flight, within these bounds, so that
@@ -85,7 +87,34 @@ impl Hub {
     pub(super) fn start_call(
         self: &Arc<Self>,
         to: WorkerKey<'_>,
-        (function, arguments): (&str, Outcome),
+        (function, mut arguments): (&Cow<'static, str>, Outcome),
+        options: &mut Options,
+        parent: Option<&Served>,
+        aim: Aim<'_>,
+        mut slot: Slot,
+    ) -> Result<(Seat, u64), CallErrorKind> {
+        let mut track = None;
+        if self.observer.is_on() {
+            track = self.track_call(
+                to,
+                (function, &mut arguments),
+                &mut options.metadata,
+                parent,
+            );
+            slot = slot.tracked(track.clone());
+        }
+        let started = self.admit_call(to, (function, arguments), options, parent, aim, slot);
+        if let (Some(track), Err(kind)) = (track, &started) {
+            track.end(Moment::now(), Err(kind));
+        }
+        started
+    }
+
+    #[inline(always)]
+    fn admit_call(
+        self: &Arc<Self>,
+        to: WorkerKey<'_>,
+        (function, arguments): (&Cow<'static, str>, Outcome),
         options: &mut Options,
         parent: Option<&Served>,
         aim: Aim<'_>,
@@ -152,6 +181,14 @@ impl Hub {
         }
         let bytes = frame.bytes.len() + frame.attached();
         let account = Account::new(header.depth, bytes);
+        let label = heading.metadata.label();
+        let sketch = Sketch {
+            function: label.map_or_else(|| function.clone(), |label| label.to_owned().into()),
+            since: now,
+            parent: parent
+                .filter(|parent| Arc::ptr_eq(&parent.session.hub, self))
+                .and_then(|parent| Some((parent.session.peer.seat, NonZero::new(parent.id)?))),
+        };
 
         let mut state = peer.state.lock();
         let waits =
@@ -181,6 +218,7 @@ impl Hub {
             bytes,
             deadline,
             target,
+            sketch,
         };
         let id = match state.outbox.submit(call, aim.when_full == WhenFull::Wait) {
             Ok(Admission::Departs(departure)) => {
@@ -189,6 +227,7 @@ impl Hub {
                 id
             }
             Ok(Admission::Queued(id, account)) => {
+                state.note(id, Step::Queued);
                 self.want_link(peer, &mut state);
                 drop(state);
                 if target.is_some() {
@@ -307,6 +346,7 @@ impl Hub {
                 }
                 return;
             };
+            state.note(departure.id, Step::Sent);
             let session = state.linked();
             drop(state);
             self.depart(&session, departure, Pace::Crowded, Moment::now());
@@ -339,7 +379,7 @@ impl Hub {
         let mut is_awaited = false;
         for Answer { outcome, slot, .. } in answers.drain(..) {
             if let Some(slot) = slot {
-                is_awaited |= matches!(slot, Slot::Reply(_));
+                is_awaited |= slot.is_awaited();
                 slot.fill(outcome);
             }
         }
@@ -378,76 +418,6 @@ impl Hub {
         }
     }
 
-    /// Waits until a call of any size, made from here, would leave at once.
-    pub(crate) async fn ready(
-        self: &Arc<Self>,
-        to: WorkerKey<'_>,
-        depth: Option<u16>,
-    ) -> Result<(), CallError> {
-        let depth = depth
-            .or_else(|| context::with_current(|parent| Some(parent?.depth)))
-            .map_or(0, |depth| depth.saturating_add(1));
-        let outcome = self
-            .wait_until(to, |state| state.outbox.is_ready(depth))
-            .await;
-        outcome.map(drop).map_err(|kind| self.error(to, "", kind))
-    }
-
-    /// A buffer in the memory shared with `to`, if the link to it has such.
-    pub(crate) async fn allocate_for(
-        self: &Arc<Self>,
-        to: WorkerKey<'_>,
-        len: usize,
-    ) -> Result<Buffer, CallError> {
-        let fail = |kind| self.error(to, "", kind);
-        let session = self.wait_until(to, |_| true).await.map_err(fail)?;
-        session
-            .link
-            .allocate(len)
-            .map_or_else(|| Buffer::zeros(len), Ok)
-            .map_err(|error| fail(error.into()))
-    }
-
-    /// Waits until there is a link to `to` and `enough` holds.
-    async fn wait_until(
-        self: &Arc<Self>,
-        to: WorkerKey<'_>,
-        enough: impl Fn(&PeerState) -> bool,
-    ) -> Result<Arc<Session>, CallErrorKind> {
-        if self.is_elastic() && !self.is_inherited() {
-            let has_come = |peer: &Arc<Peer>| peer.state.lock().refusal().is_none();
-            tokio::select! {
-                biased;
-                () = self.until(|| self.is_stopped() || self.peer(to).is_some_and(has_come)) => {}
-                () = async { self.sleep(self.settings.join_timeout).await } => {}
-            }
-        }
-        let peer = self.callee(to)?;
-        let failed_dials = peer.state.lock().failed_dials;
-        loop {
-            let changed = peer.changed.notified();
-            let session = {
-                let mut state = peer.state.lock();
-                if let Some(refusal) = state.refusal() {
-                    return Err(refusal);
-                }
-                match &state.session {
-                    Some(session) if enough(&state) => return Ok(session.clone()),
-                    None if state.failed_dials != failed_dials => {
-                        return Err(CallErrorKind::Unreachable(state.trouble.clone()));
-                    }
-                    _ => self.want_link(peer, &mut state),
-                }
-                state.wants_credit = true;
-                state.session.clone()
-            };
-            if let Some(session) = session {
-                self.rest(&session);
-            }
-            changed.await;
-        }
-    }
-
     /// The error of a call that never left.
     #[cold]
     pub(crate) fn error(
@@ -464,6 +434,12 @@ impl Hub {
 }
 
 impl PeerState {
+    fn note(&self, call: u64, step: Step) {
+        if let Some(Slot::Tracked(tracked)) = self.outbox.waiter(call) {
+            tracked.1.note(step);
+        }
+    }
+
     /// The session, for when the outbox has just shown that there is one.
     #[inline]
     fn linked(&self) -> Arc<Session> {

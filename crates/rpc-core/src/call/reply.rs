@@ -37,10 +37,13 @@ const STREAM: usize = 16;
 pub struct Reply<T> {
     function: Cow<'static, str>,
     /// `None` once the result has been given out.
-    state: Option<Result<Pending, CallError>>,
+    state: Option<Result<Pending, Unsent>>,
     detached: bool,
     result: PhantomData<fn() -> T>,
 }
+
+/// The agent of a call that never left, and why it did not.
+type Unsent = Box<(Arc<Hub>, CallError)>;
 
 struct Pending {
     hub: Arc<Hub>,
@@ -178,7 +181,7 @@ impl Origin<'_> {
         });
         let state = match started {
             Ok((peer, id)) => Ok(Pending::new(hub.clone(), peer, id, awaited)),
-            Err(kind) => Err(hub.error(to, &function, kind)),
+            Err(kind) => Err(Box::new((hub.clone(), hub.error(to, &function, kind)))),
         };
         Reply {
             function,
@@ -202,7 +205,7 @@ impl<T> Reply<T> {
 
     #[cold]
     fn give_up(&mut self) {
-        let error = match self.state.take() {
+        let (hub, error) = match self.state.take() {
             Some(Ok(pending)) if pending.hub.is_inherited() => return,
             Some(Ok(pending)) if !self.detached => {
                 return pending
@@ -211,14 +214,16 @@ impl<T> Reply<T> {
             }
             Some(Ok(mut pending)) => match pending.slot.poll(Waker::noop()) {
                 Poll::Ready(Err(failure)) => {
-                    failure.of_call(pending.peer().info.name(), &self.function)
+                    let error = failure.of_call(pending.peer().info.name(), &self.function);
+                    (pending.hub, error)
                 }
                 _ => return pending.hub.detach(pending.peer(), pending.id),
             },
-            Some(Err(error)) if self.detached => error,
+            Some(Err(unsent)) if self.detached => *unsent,
             _ => return,
         };
-        tracing::warn!(%error, "a detached call failed");
+        let error = error.to_string();
+        tracing::warn!(parent: &hub.observer.span, error, "a detached call failed");
     }
 }
 
@@ -227,7 +232,11 @@ impl<T: DeserializeOwned> Reply<T> {
     ///
     /// A plain handler that waits here gives up its place among the `handler_threads`.
     pub fn wait(mut self) -> Result<T, CallError> {
-        let mut pending = self.state.take().expect("a reply gives its result once")?;
+        let mut pending = self
+            .state
+            .take()
+            .expect("a reply gives its result once")
+            .map_err(|unsent| unsent.1)?;
         let Ok(outcome) = pending.wait::<Infallible>(None);
         self.decode(&pending, outcome)
     }
@@ -291,7 +300,7 @@ impl Reply<Raw> {
             Ok(pending) => outcome_of(pending)?
                 .map(Raw)
                 .map_err(|failure| failure.of_call(pending.peer().info.name(), &self.function)),
-            Err(error) => Err(error.clone()),
+            Err(unsent) => Err(unsent.1.clone()),
         };
         self.state = None;
         Ok(result)
@@ -305,8 +314,8 @@ impl<T: DeserializeOwned> Future for Reply<T> {
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let outcome = match self.state.as_mut().expect("a reply gives its result once") {
             Ok(pending) => ready!(pending.poll(cx)),
-            Err(error) => {
-                let error = error.clone();
+            Err(unsent) => {
+                let error = unsent.1.clone();
                 self.state = None;
                 return Poll::Ready(Err(error));
             }

@@ -8,6 +8,7 @@ use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
 use std::task::{Context, Poll, ready};
 
 use futures_util::future::BoxFuture;
+use tracing::Instrument;
 
 use super::context::Served;
 use super::devices::CallStreams;
@@ -18,6 +19,8 @@ use crate::clock::Moment;
 use crate::device::{Device, DeviceMap};
 use crate::error::{CallErrorKind, Failure};
 use crate::link::Pace;
+use crate::observe::Track;
+use crate::observe::record::Step;
 use crate::wire::{Frame, Header, Heading, Kind, Message, Raw, Terms};
 
 /// A call whose handler has not started.
@@ -32,6 +35,8 @@ pub(super) struct Job {
 impl Job {
     #[inline]
     pub(super) fn new(responder: Responder, function: &'static Entry, arguments: Message) -> Self {
+        responder.served().is_whole.store(true, Relaxed);
+        responder.note(Step::Received);
         let turn = None;
         Self {
             responder,
@@ -71,6 +76,8 @@ impl Job {
             mut arguments,
             turn,
         } = self;
+        responder.served().has_started.store(true, Relaxed);
+        responder.note(Step::Started);
         let access = turn.map(|turn| {
             let (access, epoch, device) = turn.open();
             responder
@@ -83,10 +90,10 @@ impl Job {
         if let Handler::Bound(handler) | Handler::Unpooled(handler) = function.handler {
             // It chooses its own streams.
             let cx = responder.cx.clone();
+            let _entered = (responder.track.as_ref()).map(|track| track.span.clone().entered());
             responder.started = true;
             let duty = Duty {
                 responder,
-                function: function.name,
                 access,
                 batched,
             };
@@ -132,17 +139,19 @@ impl Job {
 pub(super) struct Responder {
     cx: CallContext,
     streams: Option<CallStreams>,
-    /// The place for the result, if that stays here, and the function that makes it.
-    makes: Option<Box<(Arc<Cell>, &'static str)>>,
+    /// The place for the result, if that stays here.
+    makes: Option<Arc<Cell>>,
+    pub(super) track: Option<Box<Track>>,
     started: bool,
     answered: bool,
 }
 
 impl Responder {
     #[inline]
-    pub(super) fn new(cx: CallContext) -> Self {
+    pub(super) fn new(cx: CallContext, track: Option<Box<Track>>) -> Self {
         Self {
             cx,
+            track,
             streams: None,
             makes: None,
             started: false,
@@ -166,14 +175,21 @@ impl Responder {
     }
 
     /// The call's outcome is to go into `cell`.
-    pub(super) fn make(&mut self, cell: Arc<Cell>, function: &'static str) {
+    pub(super) fn make(&mut self, cell: Arc<Cell>) {
         cell.begin();
-        self.makes = Some(Box::new((cell, function)));
+        self.makes = Some(cell);
+    }
+
+    #[inline]
+    fn note(&self, step: Step) {
+        if let Some(track) = &self.track {
+            track.note(step);
+        }
     }
 
     /// Puts the outcome of a call that makes a value into its cell, and gives what its caller is told.
     #[inline(never)]
-    fn keep(&self, (cell, function): (Arc<Cell>, &str), finished: Finished) -> Finished {
+    fn keep(&self, cell: &Arc<Cell>, finished: Finished) -> Finished {
         let (served, worker) = (self.served(), self.cx.info().name());
         let why = match finished {
             Ok(Returned::Kept(value)) => {
@@ -189,7 +205,7 @@ impl Responder {
             }
             Err(failure) => failure.0.kind,
         };
-        cell.finish(Err(why.clone().in_making(function, worker)));
+        cell.finish(Err(why.clone().in_making(served.function, worker)));
         Err(why.ran(self.started))
     }
 
@@ -201,6 +217,7 @@ impl Responder {
     #[inline]
     fn guarded<T>(&mut self, user_code: impl FnOnce(&CallContext) -> T) -> Result<T, Failure> {
         self.started = true;
+        let _entered = self.track.as_ref().map(|track| track.span.enter());
         let nested = || self.served().enter(|| user_code(&self.cx));
         let on_streams = || CallStreams::enter(self.streams.as_ref(), nested);
         catch_unwind(AssertUnwindSafe(on_streams)).map_err(panicked)
@@ -240,9 +257,10 @@ impl Responder {
     #[inline]
     pub(super) fn send(&mut self, mut finished: Finished, batched: bool) {
         self.answered = true;
+        let track = self.track.take().map(|track| (track, Moment::now()));
         let makes = self.makes.is_some();
-        if let Some(makes) = self.makes.take() {
-            finished = self.keep(*makes, finished);
+        if let Some(cell) = self.makes.take() {
+            finished = self.keep(&cell, finished);
         }
         let (session, id) = (&self.served().session, self.served().id);
         // First: whoever ends the session clears out the answered calls, or else this does below.
@@ -255,23 +273,30 @@ impl Responder {
             false if session.peer.inbox.lock().is_done() => Pace::Alone,
             false => Pace::Crowded,
         };
-        if !ended {
-            let sent = finished.and_then(|returned| match returned {
-                Returned::Encoded(result) => {
-                    self.reply(result, pace).map_err(|kind| kind.ran(true))
-                }
-                Returned::Kept(_) => unreachable!("only a call that makes a value keeps one"),
-            });
-            if let Err(failure) = sent {
-                if self.served().is_detached()
-                    && !self.served().is_steadfast()
-                    && !makes
-                    && failure.0.kind != CallErrorKind::Cancelled
-                {
-                    tracing::warn!(caller = session.peer.info.name(), error = ?failure.0.kind, "a detached call failed");
-                }
-                session.signal(Frame::control(Kind::Failure, id, &failure));
+        let is_spurned =
+            track.is_some() && finished.is_ok() && (ended || self.served().is_unwanted());
+        let sent = finished.and_then(|returned| match returned {
+            _ if ended => Err(CallErrorKind::Cancelled.ran(true)),
+            Returned::Encoded(result) => self.reply(result, pace).map_err(|kind| kind.ran(true)),
+            Returned::Kept(_) => unreachable!("only a call that makes a value keeps one"),
+        });
+        if let Some((track, at)) = track {
+            // The handler has done its part, whether or not its result was wanted.
+            let error = sent.as_ref().err().filter(|_| !is_spurned);
+            track.end(at, error.map_or(Ok(&[]), |failure| Err(&failure.0.kind)));
+        }
+        if let Err(failure) = sent
+            && !ended
+        {
+            if self.served().is_detached()
+                && !self.served().is_steadfast()
+                && !makes
+                && failure.0.kind != CallErrorKind::Cancelled
+            {
+                let (worker, error) = (&session.hub.observer.span, &failure.0.kind);
+                tracing::warn!(parent: worker, caller = session.peer.info.name(), ?error, "a detached call failed");
             }
+            session.signal(Frame::control(Kind::Failure, id, &failure));
         }
         self.served().has_left.store(true, Release);
     }
@@ -309,10 +334,11 @@ impl Running {
             self.responder.served(),
             self.responder.served().session.hub.clone(),
         );
-        match served.is_builtin.load(Relaxed) {
-            true => hub.runtime.spawn(self),
-            false => hub.user_runtime.spawn(self),
+        let runtime = match served.is_builtin.load(Relaxed) {
+            true => &hub.runtime,
+            false => &hub.user_runtime,
         };
+        runtime.spawn(self.instrument(hub.observer.span.clone()));
     }
 
     /// Polls the handler, and sends its answer if it ends.

@@ -12,9 +12,11 @@ use super::hub::{Hub, Peer};
 use super::incoming::Intake;
 use super::refs::Convoys;
 use crate::clock::Moment;
+use crate::device::Storage;
 use crate::id::Transport;
 use crate::link::{Ends, Handoff, Link, LinkError, Offer, Pace, Sink, Ticket};
 use crate::memory::OutOfMemory;
+use crate::observe::LinkMeter;
 use crate::wire::{Frame, Header};
 
 /// Which link is open to a peer.
@@ -41,6 +43,7 @@ pub(super) struct Session {
     pub(super) handoff: Handoff,
     pub(super) courier: Courier,
     pub(super) convoys: Convoys,
+    pub(super) meter: Option<LinkMeter>,
     /// Whether this is the side that dialled.
     pub(super) dialled: bool,
     fallbacks: Vec<(Transport, String)>,
@@ -78,8 +81,10 @@ impl Session {
         let fallbacks = hub.endpoint.fallbacks(offer);
         let bell = hub.watch.bell(peer.seat);
         let (link, handoff) = (ends.link, Handoff::new(ends.reader, bell));
+        let meters = hub.observer.meters.as_ref();
         Self {
             name: offer.link,
+            meter: meters.map(|meters| meters.of_link(peer.info.name(), link.transport())),
             hub,
             peer,
             link,
@@ -103,6 +108,17 @@ impl Session {
             encrypted: self.link.is_encrypted(),
             fallbacks: self.fallbacks.clone(),
             devices: self.courier.paths(),
+        }
+    }
+
+    pub(super) fn count_received<'a>(
+        &self,
+        frame: usize,
+        beside: impl IntoIterator<Item = &'a Storage>,
+    ) {
+        if let Some(meter) = &self.meter {
+            let beside: usize = beside.into_iter().map(Storage::len).sum();
+            meter.received.increment((frame + beside) as u64);
         }
     }
 
@@ -164,6 +180,9 @@ impl Hub {
         frame: Frame,
         pace: Pace,
     ) -> Result<Option<Ticket>, OutOfMemory> {
+        if let Some(meter) = &session.meter {
+            (meter.sent).increment((frame.bytes.len() + frame.attached()) as u64);
+        }
         let ticket = match frame.has_cargo() {
             true => session.send_with_cargo(frame, pace)?,
             false => session.link.send(frame, pace)?,

@@ -62,7 +62,7 @@ impl Wake for Woken {
 pub(super) fn spawn(hub: Arc<Hub>) -> io::Result<Thread> {
     let work = move || {
         let (runtime, woken) = (hub.user_runtime.clone(), Arc::<Woken>::default());
-        let _entered = runtime.enter();
+        let _entered = (runtime.enter(), hub.observer.span.clone().entered());
         let (beat, seat, waker) = (
             RefCell::default(),
             Cell::new(Seat::None),
@@ -209,8 +209,9 @@ impl Shift {
                     }
                 }
                 Order::Spawn(job) => {
-                    self.start(job, false, now)
-                        .map(|running| hub.user_runtime.spawn(running));
+                    if let Some(running) = self.start(job, false, now) {
+                        running.spawn();
+                    }
                 }
                 Order::Refuse(job) => {
                     let limit = hub.settings.max_threads;

@@ -4,13 +4,16 @@
 //! budget, which would hang a blocking wait inside a task.
 
 use std::pin::Pin;
+use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 
 use sync_wrapper::SyncWrapper;
 
 use super::function::Outcome;
 use super::origin::Making;
+use crate::clock::Moment;
 use crate::error::CallErrorKind;
+use crate::observe::Track;
 
 #[inline]
 pub(super) fn new() -> (Slot, Awaited) {
@@ -22,6 +25,7 @@ pub(super) enum Slot {
     Reply(oneshot::Sender<Outcome>),
     /// The result stays with the callee.
     Making(Box<Making>),
+    Tracked(Box<(Slot, Arc<Track>)>),
 }
 
 impl Slot {
@@ -32,6 +36,30 @@ impl Slot {
             (Self::Reply(sender), outcome) => drop(sender.send(outcome)),
             (Self::Making(making), Err(failure)) => making.fail(failure),
             (Self::Making(_), Ok(_)) => {}
+            (Self::Tracked(tracked), outcome) => Self::fill_tracked(*tracked, outcome),
+        }
+    }
+
+    #[cold]
+    fn fill_tracked((slot, track): (Self, Arc<Track>), mut outcome: Outcome) {
+        let tensors = outcome.as_mut().map(|result| &*result.tensors_mut());
+        track.end(Moment::now(), tensors.map_err(|failure| &failure.0.kind));
+        slot.fill(outcome);
+    }
+
+    pub(super) fn tracked(self, track: Option<Arc<Track>>) -> Self {
+        match track {
+            Some(track) => Self::Tracked(Box::new((self, track))),
+            None => self,
+        }
+    }
+
+    /// Whether a caller waits for the outcome.
+    #[inline]
+    pub(super) fn is_awaited(&self) -> bool {
+        match self {
+            Self::Tracked(tracked) => matches!(tracked.0, Self::Reply(_)),
+            slot => matches!(slot, Self::Reply(_)),
         }
     }
 }

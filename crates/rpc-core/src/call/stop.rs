@@ -48,6 +48,7 @@ impl Hub {
         }
         self.handlers.close();
         self.close_books();
+        self.observer.flush();
         self.changed.notify_waiters();
     }
 
@@ -66,6 +67,7 @@ impl Hub {
         self.sessions()
             .for_each(|session| self.end_session(&session, "this agent has shut down"));
         self.watch.end();
+        self.observer.flush();
     }
 
     /// Waits for a condition on the hub's links, its peers' standing or its being stopped.

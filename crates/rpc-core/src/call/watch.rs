@@ -16,6 +16,7 @@ use crate::error::CallErrorKind;
 use crate::id::Seat;
 use crate::link::{Bell, BellListener, Handoff, Tower};
 use crate::memory::{self, pool::Keeper};
+use crate::observe::Load;
 use crate::peer::{Pulse, Standing};
 use crate::wire::{Frame, Kind};
 
@@ -73,7 +74,7 @@ impl Hub {
         let hub = self.clone();
         std::thread::Builder::new()
             .name("rpc-io".to_owned())
-            .spawn(move || hub.keep_watch(bells))
+            .spawn(move || hub.observer.span.in_scope(|| hub.keep_watch(bells)))
             .map(drop)
     }
 
@@ -114,8 +115,14 @@ impl Hub {
                 self.shrink_ledger();
                 self.report_long_waits(now);
                 memory::age(&keeper, now);
+                if let Some(meters) = &self.observer.meters {
+                    meters.show(&self.load());
+                }
                 next_beat = Moment::now() + watch.pulse.period;
             }
+        }
+        if let Some(meters) = &self.observer.meters {
+            meters.show(&Load::default());
         }
     }
 

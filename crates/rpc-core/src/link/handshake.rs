@@ -17,8 +17,10 @@ use super::ByteStream;
 use crate::id::Seat;
 
 /// It changes with the format of anything that follows.
-const BANNER: &[u8] = b"tensor-rpc link 2\r\n\r\n";
+const BANNER: &[u8] = b"tensor-rpc link 3\r\n\r\n";
 const MAX_MESSAGE: usize = 64 << 10;
+/// The seat that an onlooker gives. It may know nothing of the group but its secret.
+pub(super) const ONLOOKER: Seat = Seat(u32::MAX);
 
 /// How long a member of an elastic group waits for the store to tell of a worker that it has met.
 pub(crate) const NEWS: Duration = Duration::from_secs(3);
@@ -65,11 +67,10 @@ impl Credentials {
         encryption: Encryption,
         peer: Seat,
     ) -> Result<Secured<S>, HandshakeError> {
-        let mut challenge = Challenge::exchange(stream, Role::Client, BANNER, encryption).await?;
-        challenge.stream.write_u32_le(self.own.0).await?;
         let context = self
             .context(self.own.0, peer.0)
             .expect("the peer is a member");
+        let challenge = introduce(stream, encryption, self.own).await?;
         challenge.prove(&self.secret, &context).await
     }
 
@@ -80,6 +81,13 @@ impl Credentials {
     ) -> Result<(Seat, Secured<S>), HandshakeError> {
         let mut challenge = Challenge::exchange(stream, Role::Server, BANNER, encryption).await?;
         let peer = challenge.stream.read_u32_le().await?;
+        if peer == ONLOOKER.0 {
+            let own = &self.members[self.own.index()].incarnation;
+            let stream = challenge
+                .prove(&self.secret, &onlooker_context(own))
+                .await?;
+            return Ok((ONLOOKER, stream));
+        }
         // If it stays unknown, it is refused below.
         let _ = tokio::time::timeout(NEWS, self.hear_of(peer)).await;
         let context = self
@@ -88,6 +96,33 @@ impl Credentials {
         let stream = challenge.prove(&self.secret, &context).await?;
         Ok((Seat(peer), stream))
     }
+}
+
+async fn introduce<S: ByteStream>(
+    stream: S,
+    encryption: Encryption,
+    own: Seat,
+) -> Result<Challenge<S>, HandshakeError> {
+    let mut challenge = Challenge::exchange(stream, Role::Client, BANNER, encryption).await?;
+    challenge.stream.write_u32_le(own.0).await?;
+    Ok(challenge)
+}
+
+fn onlooker_context(incarnation: &[u8; 16]) -> [&[u8]; 2] {
+    [b"onlooker", incarnation]
+}
+
+/// Proves the secret to the worker with this incarnation, and to no other.
+pub(super) async fn as_onlooker<S: ByteStream>(
+    stream: S,
+    encryption: Encryption,
+    secret: &Secret,
+    incarnation: &[u8; 16],
+) -> Result<Secured<S>, HandshakeError> {
+    let challenge = introduce(stream, encryption, ONLOOKER).await?;
+    challenge
+        .prove(secret, &onlooker_context(incarnation))
+        .await
 }
 
 #[derive(Clone, PartialEq, prost::Message)]
@@ -104,6 +139,9 @@ pub(crate) struct Offer {
     /// The better transports that the dialler tried, by name, and why each failed.
     #[prost(btree_map = "string, string", tag = "4")]
     pub(super) skipped: BTreeMap<String, String>,
+    /// Whether an onlooker wants to know where the other workers are.
+    #[prost(bool, tag = "5")]
+    pub(crate) directory: bool,
 }
 
 impl Offer {

@@ -9,7 +9,7 @@ use std::task::{Context, Poll};
 use futures_util::StreamExt;
 use parking_lot::Mutex;
 use rpc_store::cipher::Secured;
-use rpc_store::{CloseOnFork, Encryption, HandshakeError, net};
+use rpc_store::{CloseOnFork, Encryption, HandshakeError, Secret, net};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
@@ -67,10 +67,11 @@ pub(super) fn find_local(incarnation: [u8; 16]) -> Option<Door> {
 impl Listeners {
     pub(crate) async fn bind(
         settings: &Settings,
+        secret: &Secret,
         route: Route,
         custom: &[Arc<dyn Carrier>],
     ) -> Result<Self, JoinError> {
-        let (incarnation, visitors) = (rpc_store::nonce(), mpsc::unbounded_channel());
+        let (incarnation, visitors) = (secret.marked_nonce(), mpsc::unbounded_channel());
         let allowed = |transport| settings.transports.contains(transport);
         let wanted = settings.bind.unwrap_or((route.ip_to_bind(), 0).into());
         let failed = |cause| JoinError::Listen {

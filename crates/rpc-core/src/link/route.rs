@@ -18,7 +18,7 @@ use crate::id::Address;
 pub(super) const SILENCE: Duration = Duration::from_secs(2);
 
 /// How this worker reached its store.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
 pub(crate) struct Route {
     pub(crate) local_ip: IpAddr,
     /// As the user named it. `None` for a store that is not at one host.

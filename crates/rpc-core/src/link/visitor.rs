@@ -20,7 +20,7 @@ pub(super) enum Connection {
     Piped(Transport, Box<Secured<Box<dyn Pipe>>>),
 }
 
-/// A member that has proved the secret, and waits for an answer to its offer.
+/// A member or an onlooker that has proved the secret, and waits for an answer to its offer.
 pub(crate) struct Visitor {
     pub(crate) peer: Seat,
     pub(crate) offer: Offer,
@@ -28,6 +28,11 @@ pub(crate) struct Visitor {
 }
 
 impl Visitor {
+    /// Whether it is no member, and only asks how the worker is.
+    pub(crate) fn is_onlooker(&self) -> bool {
+        self.peer == handshake::ONLOOKER
+    }
+
     pub(crate) fn into_lane(self) -> Option<Lane> {
         match self.connection {
             Connection::Local(..) => None,

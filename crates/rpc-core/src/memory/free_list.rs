@@ -38,6 +38,11 @@ impl FreeList {
         list
     }
 
+    /// The bytes that are taken, and those that are free and warm.
+    pub(super) fn usage(&self) -> (usize, usize) {
+        (self.live, self.warm.total())
+    }
+
     pub(super) fn is_unused(&self) -> bool {
         self.live == 0 && self.warm.total() == 0
     }

@@ -32,3 +32,21 @@ pub(crate) fn age(keeper: &pool::Keeper, now: crate::clock::Moment) {
         registry::clear_deserted();
     }
 }
+
+/// The process's large buffers, in bytes.
+pub(crate) struct Usage {
+    /// In the pool, which also keeps `spare` bytes warm.
+    pub(crate) used: usize,
+    pub(crate) spare: usize,
+    pub(crate) shared: usize,
+}
+
+pub(crate) fn usage() -> Usage {
+    let (used, spare) = pool::lock().usage();
+    let shared = cfg_select! { memfd => { registry::lock().bytes() } _ => { 0 } };
+    Usage {
+        used,
+        spare,
+        shared,
+    }
+}

@@ -61,6 +61,12 @@ impl Region {
 }
 
 impl Pool {
+    /// The bytes that are taken, and those that are free and warm.
+    pub(super) fn usage(&self) -> (usize, usize) {
+        let usages = self.regions.iter().map(|region| region.list.usage());
+        usages.fold((0, 0), |all, one| (all.0 + one.0, all.1 + one.1))
+    }
+
     fn sweep(&mut self, act: impl Fn(&mut FreeList, &dyn Fn(Range<usize>))) {
         self.regions.retain_mut(|region| {
             region.with(&act);

@@ -53,6 +53,10 @@ impl Registry {
         self.live.len()
     }
 
+    pub(super) fn bytes(&self) -> usize {
+        self.live.values().map(|entry| entry.range.len()).sum()
+    }
+
     /// Records a block, unless it overlaps a recorded one.
     pub(super) fn insert(&mut self, segment: &Arc<Segment>, range: Range<usize>) -> bool {
         let address = segment.address(&range);

@@ -9,4 +9,4 @@ pub(crate) use census::{Census, Note};
 pub use ledger::ReferenceCounts;
 pub(crate) use ledger::{Ledger, Letter};
 pub(crate) use liveness::{Pulse, Silence, Standing};
-pub(crate) use outbox::{Abandoned, Account, Admission, Departure, NewCall, Outbox};
+pub(crate) use outbox::{Abandoned, Account, Admission, Departure, NewCall, Outbox, Sketch};

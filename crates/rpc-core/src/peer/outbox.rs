@@ -9,12 +9,14 @@
 //! 5. Calls on one value depart in order. While any is queued they form a *convoy*, whose calls take
 //!    the depth of any deeper one that follows them. That keeps the promise to nested calls.
 
+use std::borrow::Cow;
 use std::collections::VecDeque;
+use std::num::NonZero;
 
 use rustc_hash::FxHashMap;
 
 use crate::clock::Moment;
-use crate::id::ValueKey;
+use crate::id::{Seat, ValueKey};
 
 /// What a call costs beyond its bytes: about the bookkeeping on both sides.
 const OVERHEAD: usize = 512;
@@ -68,6 +70,16 @@ pub(crate) struct NewCall<F, W> {
     pub(crate) target: Option<ValueKey>,
     /// Whether it is sent before the outbox is next used, if it departs now. Its sender need not report that.
     pub(crate) at_once: bool,
+    pub(crate) sketch: Sketch,
+}
+
+/// What an onlooker is told of a call.
+#[derive(Clone, Default)]
+pub(crate) struct Sketch {
+    pub(crate) function: Cow<'static, str>,
+    pub(crate) since: Moment,
+    /// The caller and the number of the call that it is nested in.
+    pub(crate) parent: Option<(Seat, NonZero<u64>)>,
 }
 
 /// A call to send now. Its sender then reports back with [`Outbox::sent`].
@@ -109,6 +121,7 @@ struct Entry<F, W, T> {
     detached: bool,
     /// The value in whose convoy it is.
     convoy: Option<ValueKey>,
+    sketch: Sketch,
 }
 
 /// What happened to a call while it was being sent, and so is left to its sender.
@@ -155,6 +168,16 @@ impl<F, W, T: Copy> Outbox<F, W, T> {
     /// The bytes of the calls that have left and are not answered.
     pub(crate) fn in_flight(&self) -> usize {
         self.balances.iter().map(|balance| balance.in_flight).sum()
+    }
+
+    /// The calls that are waited for, each with its number and whether it is queued.
+    pub(crate) fn sketches(&self) -> impl Iterator<Item = (u64, bool, &Sketch)> {
+        let awaited = self.calls.iter().filter(|(_, it)| it.waiter.is_some());
+        awaited.map(|(&id, it)| (id, matches!(it.stage, Stage::Queued(_)), &it.sketch))
+    }
+
+    pub(crate) fn waiter(&self, id: u64) -> Option<&W> {
+        self.calls.get(&id)?.waiter.as_ref()
     }
 
     /// How many calls there have been.
@@ -210,6 +233,7 @@ impl<F, W, T: Copy> Outbox<F, W, T> {
             deadline,
             target,
             at_once,
+            sketch,
             ..
         } = call;
         let convoy = target.filter(|_| !departs);
@@ -249,6 +273,7 @@ impl<F, W, T: Copy> Outbox<F, W, T> {
                 deadline,
                 detached: false,
                 convoy,
+                sketch,
             },
         );
         Ok(admission)

@@ -22,6 +22,7 @@ fn call(number: usize, depth: u16, bytes: usize) -> NewCall<usize, usize> {
         deadline,
         target: None,
         at_once: false,
+        sketch: Sketch::default(),
     }
 }
 

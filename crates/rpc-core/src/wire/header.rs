@@ -79,6 +79,11 @@ impl Header {
         }
     }
 
+    /// Whether it has a call's arguments or its result.
+    pub(crate) fn is_message(&self) -> bool {
+        matches!(self.kind, Kind::Request | Kind::Reply)
+    }
+
     #[inline]
     pub(crate) fn has(&self, flag: u8) -> bool {
         self.flags & flag != 0

@@ -11,6 +11,7 @@ use crate::id::{Seat, ValueKey};
 
 /// A call names at most this many of the turns that it is nested in: the latest.
 const MOST_TURNS: usize = 256;
+const LONGEST_LABEL: usize = 200;
 
 /// Most requests have none, and then it costs nothing.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -26,6 +27,22 @@ struct Fields {
     placement: Option<Device>,
     /// The turns on objects that wait for this call.
     turns: Vec<TurnMark>,
+    lineage: Option<Lineage>,
+    /// What a binding's user has called, where the function's name does not say.
+    label: Option<Box<str>>,
+}
+
+/// The numbers by which a call that is watched is known on all workers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Lineage {
+    /// That of the outermost call that it is nested in, or its own.
+    pub(crate) root: u64,
+    pub(crate) call: u64,
+}
+
+impl Lineage {
+    /// For a call whose own caller does not watch it.
+    pub(crate) const UNNUMBERED: u64 = 0;
 }
 
 /// Names a turn on a value.
@@ -49,12 +66,34 @@ impl Metadata {
         self.edit().pairs.insert(key, value);
     }
 
-    /// Adds the pairs of `parent` whose keys this one lacks.
+    /// Adds the pairs of `parent` whose keys this one lacks, and its root.
     #[inline]
     pub(crate) fn inherit(&mut self, parent: &Self) {
         for (key, value) in parent.0.iter().flat_map(|fields| &fields.pairs) {
             (self.edit().pairs.entry(key.clone())).or_insert_with(|| value.clone());
         }
+        if let Some(Lineage { root, .. }) = parent.lineage() {
+            let call = Lineage::UNNUMBERED;
+            self.edit().lineage.get_or_insert(Lineage { root, call });
+        }
+    }
+
+    #[inline]
+    pub(crate) fn lineage(&self) -> Option<Lineage> {
+        self.0.as_ref()?.lineage
+    }
+
+    pub(crate) fn set_lineage(&mut self, lineage: Lineage) {
+        self.edit().lineage = Some(lineage);
+    }
+
+    #[inline]
+    pub(crate) fn label(&self) -> Option<&str> {
+        self.0.as_ref()?.label.as_deref()
+    }
+
+    pub(crate) fn set_label(&mut self, label: &str) {
+        self.edit().label = Some(label[..label.floor_char_boundary(LONGEST_LABEL)].into());
     }
 
     /// Notes the turns that `parent` is nested in, and its own.

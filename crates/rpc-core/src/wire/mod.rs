@@ -23,7 +23,7 @@ pub(crate) use body::{Attachment, MAX_ATTACHMENTS};
 pub(crate) use frame::{Frame, Heading, MAX_FRAME, Parsed, Terms};
 pub(crate) use header::{Header, Kind};
 pub use message::Message;
-pub(crate) use metadata::{Metadata, TurnMark};
+pub(crate) use metadata::{Lineage, Metadata, TurnMark};
 pub(crate) use parcel::{Bound, Parcel};
 pub use raw::Raw;
 pub(crate) use reference::{Pin, Reference};

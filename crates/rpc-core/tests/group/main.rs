@@ -20,6 +20,7 @@ mod lifetime;
 mod limited;
 mod links;
 mod liveness;
+mod metrics;
 mod nesting;
 mod objects;
 mod overtaking;

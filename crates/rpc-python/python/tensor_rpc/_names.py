@@ -40,10 +40,14 @@ def name_or_self(func: Any) -> Any:
         return func
 
 
+def label(callee: Any) -> str:
+    """For people: what is called, given as a name or as anything that can be called."""
+    name = callee if isinstance(callee, str) else getattr(callee, "__name__", None)
+    return name if isinstance(name, str) and name else type(callee).__qualname__
+
+
 def describe(callee: Any) -> str:
     """For errors: a call to a function, to a name, or with `None` for a reference's value."""
     if callee is None:
         return "RRef.to_here()"
-    name = callee if isinstance(callee, str) else getattr(callee, "__name__", None)
-    name = name and name.rpartition(":")[2]
-    return f"the call to {name or type(callee).__qualname__}"
+    return f"the call to {label(callee).rpartition(':')[2]}"

@@ -4,8 +4,9 @@ import functools
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
-from . import _agent, _futures, _native, _table
+from . import _agent, _futures, _native, _profiling, _table
 from ._names import name_or_self
+from ._profiling import profiler
 from ._torch import torch
 from ._workers import WorkerInfo
 from .constants import UNSET_RPC_TIMEOUT
@@ -61,20 +62,20 @@ class PyRRef(Generic[T]):
             raise RuntimeError(
                 f"{self} has been deleted. Cannot call to_here() on it after deletion."
             )
-        value: T = reference.call(None, (), None, timeout)
+        value: T = self._send("sync", reference.call, None, (), None, timeout)
         return value
 
     def rpc_sync(self, timeout: float = UNSET_RPC_TIMEOUT) -> Any:
         """For calls to the value's methods, as in `rref.rpc_sync().forward(x)`."""
-        return _Proxy(self._reference.call, timeout)
+        return _Proxy(self, "sync", self._reference.call, timeout)
 
     def rpc_async(self, timeout: float = UNSET_RPC_TIMEOUT) -> Any:
         """As `rpc_sync`, with a future for each result."""
-        return _Proxy(self._start, timeout)
+        return _Proxy(self, "async", self._start, timeout)
 
     def remote(self, timeout: float = UNSET_RPC_TIMEOUT) -> Any:
         """As `rpc_sync`, with a reference to each result."""
-        return _Proxy(self._remote, timeout)
+        return _Proxy(self, "remote", self._remote, timeout)
 
     def backward(self, dist_autograd_ctx_id: int = -1, retain_graph: bool = False) -> None:
         """Runs a backward pass from the value: in a context, or on the owner a local one."""
@@ -90,6 +91,13 @@ class PyRRef(Generic[T]):
     ) -> Any:
         """Runs `function(value, *args)` on the owner."""
         return self._reference.call(name_or_self(function), args, None, timeout)
+
+    def _send(self, mode: str, send: Callable[..., Any], method: str | None, *rest: Any) -> Any:
+        if profiler._is_profiler_enabled:
+            return _profiling.call(
+                mode, method or "to_here", self.owner_name(), send, method, *rest
+            )
+        return send(method, *rest)
 
     def _start(self, *request: Any) -> _futures.CallFuture[Any]:
         return _futures.start(self._reference.start, _agent.devices, *request)
@@ -148,20 +156,19 @@ def around(reference: _native.Reference) -> PyRRef[Any]:
 
 
 class _Proxy:
-    # These are mangled, so that they hide no method of the value's.
-    __slots__ = ("__call", "__timeout")
+    # It is mangled, so that it hides no method of the value's.
+    __slots__ = ("__way",)
 
-    def __init__(self, call: Callable[..., Any], timeout: float) -> None:
-        self.__call, self.__timeout = call, timeout
+    def __init__(self, *way: Any) -> None:
+        self.__way = way
 
     def __getattr__(self, method: str) -> Callable[..., Any]:
-        return functools.partial(_call_method, self.__call, method, self.__timeout)
+        return functools.partial(_call_method, self.__way, method)
 
 
-def _call_method(
-    call: Callable[..., Any], method: str, timeout: float, /, *args: Any, **kwargs: Any
-) -> Any:
-    return call(method, args, kwargs or None, timeout)
+def _call_method(way: Any, method: str, /, *args: Any, **kwargs: Any) -> Any:
+    rref, mode, send, timeout = way
+    return rref._send(mode, send, method, args, kwargs or None, timeout)
 
 
 def _backward(value: Any, context_id: int, retain_graph: bool) -> None:

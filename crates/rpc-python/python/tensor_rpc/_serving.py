@@ -3,9 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
+from . import _profiling
 from ._futures import AnyFuture
 from ._names import resolve
 from ._native import Postponed
+from ._profiling import profiler
 
 # What to call, and its arguments.
 Request = tuple[Any, tuple[Any, ...], dict[str, Any] | None]
@@ -41,7 +43,10 @@ def run_method(value: Any, request: Request) -> Any:
 
 
 def invoke(func: Callable[..., Any], args: Any, kwargs: dict[str, Any] | None) -> Any:
-    result = func(*args, **kwargs) if kwargs else func(*args)
+    if profiler._is_profiler_enabled:
+        result = _profiling.handler(func, args, kwargs)
+    else:
+        result = func(*args, **kwargs) if kwargs else func(*args)
     if not hasattr(func, "_wrapped_async_rpc_function"):
         return result
     if not isinstance(result, AnyFuture):

@@ -8,9 +8,10 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, ParamSpec, TypeVar
 
-from . import _agent, _futures
+from . import _agent, _futures, _profiling
 from ._agent import get_current as _get_current_rpc_agent
 from ._agent import is_set as _is_current_rpc_agent_set
+from ._profiling import profiler
 from ._rref import PyRRef, RRef, around
 from ._torch import torch
 from ._workers import WorkerInfo
@@ -55,6 +56,9 @@ def rpc_sync(
     `func` travels by name, so both workers must have it. A string names a Rust function, or one
     that has `@expose`. The timeout is in seconds, and 0 means none.
     """
+    if profiler._is_profiler_enabled:
+        request = to, func, args, kwargs, timeout
+        return _profiling.call("sync", func, to, _agent.native.call, *request)
     return _agent.native.call(to, func, args, kwargs, timeout)
 
 
@@ -66,7 +70,11 @@ def rpc_async(
     timeout: float = UNSET_RPC_TIMEOUT,
 ) -> _futures.CallFuture[Any]:
     """As `rpc_sync`, but returns a future at once. The arguments are sent as they are now."""
-    future = _futures.start(_agent.native.start, _agent.devices, to, func, args, kwargs, timeout)
+    request = _agent.native.start, _agent.devices, to, func, args, kwargs, timeout
+    if profiler._is_profiler_enabled:
+        future = _profiling.call("async", func, to, _futures.start, *request)
+    else:
+        future = _futures.start(*request)
     if "future_list" in _thread_local_var.__dict__:
         _thread_local_var.future_list.append(future)
     return future
@@ -80,7 +88,10 @@ def remote(
     timeout: float = UNSET_RPC_TIMEOUT,
 ) -> PyRRef[Any]:
     """As `rpc_async`, but the result stays on `to`, and this returns a reference to it."""
-    return around(_agent.native.remote(to, func, args, kwargs, timeout))
+    request = to, func, args, kwargs, timeout
+    if profiler._is_profiler_enabled:
+        return around(_profiling.call("remote", func, to, _agent.native.remote, *request))
+    return around(_agent.native.remote(*request))
 
 
 def get_worker_info(worker_name: str | int | None = None) -> WorkerInfo:

@@ -18,6 +18,8 @@ use super::record::{Entry, Nonce, Round, seal, unseal};
 use crate::{Secret, Store, StoreError, nonce, store::borrow_keys};
 
 const ROOT: &str = "tensor-rpc/roster";
+pub(super) const HEAD: &str = "head";
+pub(super) const ELASTIC: &str = "elastic";
 /// The join has its own deadline.
 pub(super) const UNLIMITED: Option<Duration> = Some(Duration::ZERO);
 /// Withdrawals share the tickets' counter, so that one atomic step orders the two.
@@ -73,12 +75,17 @@ impl<'a> Board<'a> {
 
     /// Leaves a trace of our secret, and says whether the store's first user had another.
     pub(super) async fn sign_in(&self) -> Result<bool, StoreError> {
-        let (key, tag) = (format!("{ROOT}/first-secret"), self.tag.as_bytes());
+        let (key, tag) = (first_secret_key(), self.tag.as_bytes());
         let differs = self.store.compare_set(&key, b"", tag).await? != tag;
         if differs {
             self.store.set(&mixed_secrets_key(), b"1").await?;
         }
         Ok(differs)
+    }
+
+    /// Whether a worker with any secret has used the store.
+    pub(super) async fn is_used(&self) -> Result<bool, StoreError> {
+        self.store.check(&[&first_secret_key()]).await
     }
 
     pub(super) async fn has_mixed_secrets(&self) -> Result<bool, StoreError> {
@@ -107,7 +114,7 @@ impl<'a> Board<'a> {
             witnesses,
             verdict,
         };
-        Ok(self.settle(&self.key("elastic"), &fresh).await?.run)
+        Ok(self.settle(&self.key(ELASTIC), &fresh).await?.run)
     }
 
     /// The round that is open now. On a new store `witnesses` open the first.
@@ -117,7 +124,7 @@ impl<'a> Board<'a> {
             witnesses: witnesses.clone(),
             verdict: None,
         };
-        let mut key = self.key("head");
+        let mut key = self.key(HEAD);
         loop {
             let round = self.settle(&key, &fresh()).await?;
             key = self.run_key(&round.run, "next");
@@ -133,7 +140,7 @@ impl<'a> Board<'a> {
         let next = self.settle(&key, proposal).await?;
         if next.run == proposal.run {
             // Only a short cut: `open_round` gets here from any older head too.
-            let head = self.key("head");
+            let head = self.key(HEAD);
             let sealed = seal(self.secret, &head, &next);
             self.store.set(&head, &sealed).await?;
         }
@@ -234,6 +241,10 @@ impl<'a> Board<'a> {
         keys.push(self.entry_key(round, ticket));
         join_all(keys.iter().map(|key| self.store.delete_key(key))).await;
     }
+}
+
+fn first_secret_key() -> String {
+    format!("{ROOT}/first-secret")
 }
 
 fn mixed_secrets_key() -> String {

@@ -4,7 +4,7 @@ use std::{fmt, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Claim, MAX_CONTACT_BYTES, MAX_SEATS, MAX_WORLD_SIZE};
+use super::{Claim, MAX_CONTACT_BYTES, MAX_SEATS, MAX_WORLD_SIZE, record::Entry, rules};
 use crate::{StoreError, error::abridge};
 
 /// A worker that asked to join, as errors name it.
@@ -61,6 +61,19 @@ pub struct Attendance {
     pub other_secret: bool,
     /// The clash that this worker is part of, if it was meant for the store's previous group.
     pub earlier_clash: Option<String>,
+}
+
+impl Attendance {
+    pub(super) fn new(world_size: u32, mut entries: Vec<Entry>, other_secret: bool) -> Self {
+        entries.sort_by(|a, b| (a.who.id, &a.who.name).cmp(&(b.who.id, &b.who.name)));
+        Self {
+            world_size,
+            unclaimed_ids: rules::unclaimed_ids(&entries, world_size),
+            arrived: entries.into_iter().map(|entry| entry.who).collect(),
+            other_secret,
+            earlier_clash: None,
+        }
+    }
 }
 
 impl fmt::Display for Attendance {

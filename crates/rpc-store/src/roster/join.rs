@@ -9,7 +9,7 @@ use super::{
     board::{Board, Standing},
     latecomer,
     record::{Entry, Round, Verdict},
-    rules::{self, Finding},
+    rules::Finding,
 };
 use crate::{StoreError, nonce, reminder::Reminder};
 
@@ -199,15 +199,12 @@ impl Join<'_> {
         if !entries.contains(&self.me) {
             entries.push(self.me.clone());
         }
-        entries.sort_by(|a, b| (a.who.id, &a.who.name).cmp(&(b.who.id, &b.who.name)));
+        let other_secret = self.board.has_mixed_secrets().await?;
         Ok(Attendance {
-            world_size: me.world_size,
-            unclaimed_ids: rules::unclaimed_ids(&entries, me.world_size),
-            arrived: entries.into_iter().map(|entry| entry.who).collect(),
-            other_secret: self.board.has_mixed_secrets().await?,
             earlier_clash: (round.verdict.as_ref())
                 .and_then(|verdict| verdict.clash_concerning(me))
                 .map(|clash| RosterError::from(clash).to_string()),
+            ..Attendance::new(me.world_size, entries, other_secret)
         })
     }
 }

@@ -16,6 +16,7 @@ mod join;
 mod latecomer;
 mod record;
 mod rules;
+mod survey;
 
 use std::time::Duration;
 
@@ -25,6 +26,7 @@ pub use self::{
     elastic::{Change, ElasticRoster, MAX_SEATS, Status},
     error::{Attendance, Claimant, RosterError},
     rules::check_name,
+    survey::Survey,
 };
 use crate::{Secret, Store, nonce};
 
@@ -49,7 +51,7 @@ pub struct Claim {
 }
 
 /// A worker in a group.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Member {
     /// Its name, unique in the group.
     pub name: String,

@@ -152,18 +152,23 @@ impl Verdict {
         };
         let own_id = members.iter().position(|entry| entry.attempt == me.attempt);
         let own_id = own_id.ok_or_else(|| refusal(members, &me.who))? as u32;
-        let member = |(entry, id): (&Entry, u32)| Member {
-            name: entry.who.name.clone(),
-            id,
-            incarnation: entry.incarnation,
-            contact: entry.contact.clone(),
-        };
         Ok(Roster {
             run: self.run,
-            members: members.iter().zip(0..).map(member).collect(),
+            members: self::members(members),
             own_id,
         })
     }
+}
+
+/// The members of a group that has formed with these entries.
+pub(super) fn members(entries: &[Entry]) -> Vec<Member> {
+    let member = |(entry, id): (&Entry, u32)| Member {
+        name: entry.who.name.clone(),
+        id,
+        incarnation: entry.incarnation,
+        contact: entry.contact.clone(),
+    };
+    entries.iter().zip(0..).map(member).collect()
 }
 
 /// The first member of a formed group that `surplus` clashes with.

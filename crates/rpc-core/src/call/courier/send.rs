@@ -212,7 +212,8 @@ impl Errand {
             && before.is_none_or(|before| before.reason.as_ref() != Some(&reason))
         {
             let peer = self.session.peer.info.name();
-            tracing::info!(peer, reason, "{source} reaches {target} through the host");
+            let worker = &self.session.hub.observer.span;
+            tracing::info!(parent: worker, peer, reason, "{source} reaches {target} through the host");
         }
     }
 }

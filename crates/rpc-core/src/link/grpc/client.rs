@@ -11,9 +11,9 @@ use tonic_prost::ProstCodec;
 use super::tunnel::{self, MAX_MESSAGE, Tunnel, Users};
 use super::{MAX_FRAME, METHOD, WINDOW};
 use crate::id::Address;
-use crate::link::route;
+use crate::link::{ByteStream, route};
 
-pub(super) async fn open(address: &Address) -> io::Result<Tunnel> {
+pub(in crate::link) async fn open(address: &Address) -> io::Result<impl ByteStream + use<>> {
     let broke = |error| io::Error::new(io::ErrorKind::ConnectionAborted, error);
     let (mut sender, connection) = http2::Builder::new(TokioExecutor::new())
         .initial_stream_window_size(WINDOW)

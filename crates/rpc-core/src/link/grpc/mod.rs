@@ -21,6 +21,7 @@ use futures_util::stream::poll_fn;
 use parking_lot::Mutex;
 use tokio::sync::mpsc;
 
+pub(super) use self::client::open;
 pub(super) use self::server::Server;
 use self::tunnel::Tunnel;
 use super::carrier::{ByteStream, Carrier, Listening};
@@ -63,6 +64,6 @@ impl Carrier for Grpc {
     }
 
     async fn connect(&self, address: &str) -> io::Result<Box<dyn ByteStream>> {
-        Ok(Box::new(client::open(&self.route.locate(address)?).await?))
+        Ok(Box::new(open(&self.route.locate(address)?).await?))
     }
 }

@@ -1,5 +1,6 @@
 //! Unix sockets in the abstract namespace, which leave no file behind, and passing a descriptor.
 
+use std::collections::BTreeSet;
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{BorrowedFd, OwnedFd};
@@ -14,6 +15,7 @@ use tokio::net::{UnixListener, UnixStream};
 
 use crate::link::socket::NO_SIGNAL;
 
+const PREFIX: &str = "tensor-rpc/";
 const BACKLOG: i32 = 4096;
 const ONE_DESCRIPTOR: usize = rustix::cmsg_space!(ScmRights(1));
 
@@ -28,7 +30,7 @@ fn socket(incarnation: [u8; 16]) -> io::Result<(CloseOnFork<OwnedFd>, SocketAddr
             None,
         )?)
     };
-    let name = format!("tensor-rpc/{:032x}", u128::from_be_bytes(incarnation));
+    let name = format!("{PREFIX}{:032x}", u128::from_be_bytes(incarnation));
     Ok((
         CloseOnFork::open(make)?,
         SocketAddrUnix::new_abstract_name(name.as_bytes())?,
@@ -40,6 +42,18 @@ pub(in crate::link) fn listen(incarnation: [u8; 16]) -> io::Result<CloseOnFork<U
     net::bind(&socket, &address)?;
     net::listen(&socket, BACKLOG)?;
     socket.try_map(|socket| UnixListener::from_std(socket.into()))
+}
+
+/// The incarnations that have a socket on this host, whoever they belong to.
+pub(in crate::link) fn incarnations() -> io::Result<BTreeSet<[u8; 16]>> {
+    let table = std::fs::read("/proc/net/unix")?;
+    let incarnation = |line: &str| {
+        let name = line.split_once(" @")?.1.strip_prefix(PREFIX)?;
+        Some(u128::from_str_radix(name, 16).ok()?.to_be_bytes())
+    };
+    Ok((String::from_utf8_lossy(&table).lines())
+        .filter_map(incarnation)
+        .collect())
 }
 
 pub(in crate::link) fn connect(incarnation: [u8; 16]) -> io::Result<CloseOnFork<UnixStream>> {
