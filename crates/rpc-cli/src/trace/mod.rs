@@ -57,7 +57,7 @@ pub(crate) fn merge(options: Options) -> Result<ExitCode> {
     let (summary, calls, workers) = (summary(&calls), calls.len(), workers.len());
     writeln!(
         io::stdout(),
-        "{summary}{output:?} has {calls} calls of {workers} workers. Open it in ui.perfetto.dev or chrome://tracing."
+        "{summary}{output:?} has {calls} calls of {workers} workers. Open it at https://ui.perfetto.dev"
     )?;
     Ok(ExitCode::SUCCESS)
 }

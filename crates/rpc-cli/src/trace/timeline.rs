@@ -12,9 +12,6 @@ use serde_json::{Value, json};
 
 use super::calls::{Call, Half};
 
-/// A worker's lanes for the calls that it makes come after those for the calls that it serves.
-const FIRST_LANE_OF_CALLER: usize = 1 << 24;
-
 /// A process and a thread.
 type Place = (usize, usize);
 
@@ -27,10 +24,6 @@ struct Lanes {
 }
 
 impl Lanes {
-    fn count(&self) -> usize {
-        self.busy.len() + self.free.len()
-    }
-
     /// Calls must come in the order of their starts.
     fn take(&mut self, time: &Range<i64>) -> usize {
         while let Some(&Reverse((end, lane))) = self.busy.peek()
@@ -39,7 +32,7 @@ impl Lanes {
             self.busy.pop();
             self.free.insert(lane);
         }
-        let lane = self.free.pop_first().unwrap_or(self.count());
+        let lane = self.free.pop_first().unwrap_or(self.busy.len());
         self.busy.push(Reverse((time.end, lane)));
         lane
     }
@@ -152,16 +145,23 @@ pub(super) fn write(workers: &[Heading], calls: &[Call], mut file: impl Write) -
     }
     halves.sort_by_key(|(.., half)| half.time.start);
     let (mut lanes, mut places) = (HashMap::<_, Lanes>::new(), HashMap::new());
+    let mut threads = HashMap::new();
     for (call, side, half) in halves {
-        let lanes = lanes.entry((half.worker, side)).or_default();
-        let (known, lane) = (lanes.count(), lanes.take(&half.time));
-        let (first, verb) = match side {
-            Side::Caller => (FIRST_LANE_OF_CALLER, "calls"),
-            Side::Callee => (0, "serves"),
-        };
-        let place = (half.worker, first + lane);
-        if lane == known {
-            events.name(place, "thread", verb.to_owned(), place.1)?;
+        let lane = lanes
+            .entry((half.worker, side))
+            .or_default()
+            .take(&half.time);
+        let known = threads.len();
+        let place = (
+            half.worker,
+            *threads.entry((half.worker, side, lane)).or_insert(known),
+        );
+        if place.1 == known {
+            let (verb, order) = match side {
+                Side::Callee => ("serves", lane),
+                Side::Caller => ("calls", calls.len() + lane),
+            };
+            events.name(place, "thread", verb.to_owned(), order)?;
         }
         places.insert((call.number, side), place);
         events.half(place, call, side, half)?;

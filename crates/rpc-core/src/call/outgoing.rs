@@ -21,6 +21,7 @@ use crate::device::DeviceMap;
 use crate::error::{CallError, CallErrorKind};
 use crate::id::{Seat, ValueKey, WorkerKey};
 use crate::link::{Pace, Ticket};
+use crate::observe::Track;
 use crate::observe::record::Step;
 use crate::peer::{Abandoned, Account, Admission, Departure, NewCall, Outbox, Sketch};
 use crate::wire::{Bound, Frame, Header, Heading, Kind, Parcel, Terms};
@@ -227,7 +228,7 @@ impl Hub {
                 id
             }
             Ok(Admission::Queued(id, account)) => {
-                state.note(id, Step::Queued);
+                state.track(id).inspect(|track| track.note(Step::Queued));
                 self.want_link(peer, &mut state);
                 drop(state);
                 if target.is_some() {
@@ -346,7 +347,7 @@ impl Hub {
                 }
                 return;
             };
-            state.note(departure.id, Step::Sent);
+            (state.track(departure.id)).inspect(|track| track.note(Step::Sent));
             let session = state.linked();
             drop(state);
             self.depart(&session, departure, Pace::Crowded, Moment::now());
@@ -411,6 +412,7 @@ impl Hub {
 
     pub(super) fn detach(&self, peer: &Peer, id: u64) {
         let mut state = peer.state.lock();
+        state.track(id).inspect(|track| track.detach());
         if state.outbox.detach(id) {
             let session = state.linked();
             drop(state);
@@ -434,9 +436,10 @@ impl Hub {
 }
 
 impl PeerState {
-    fn note(&self, call: u64, step: Step) {
-        if let Some(Slot::Tracked(tracked)) = self.outbox.waiter(call) {
-            tracked.1.note(step);
+    fn track(&self, call: u64) -> Option<&Track> {
+        match self.outbox.waiter(call)? {
+            Slot::Tracked(tracked) => Some(&tracked.1),
+            _ => None,
         }
     }
 

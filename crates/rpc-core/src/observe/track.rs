@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use tracing::Span;
 
@@ -31,6 +32,7 @@ pub(crate) struct Track {
     side: Side,
     call: u64,
     began: Moment,
+    is_detached: AtomicBool,
     /// The function and the peer, if there are metrics.
     labels: Option<[Arc<str>; 2]>,
     pub(crate) span: Span,
@@ -100,6 +102,7 @@ impl Track {
             side,
             call,
             began,
+            is_detached: AtomicBool::new(false),
             span,
         }
     }
@@ -110,8 +113,17 @@ impl Track {
         }
     }
 
+    /// Its caller gives up the result, so the callee answers as if it had been cancelled.
+    pub(crate) fn detach(&self) {
+        self.is_detached.store(true, Relaxed);
+    }
+
     /// The call ended `at` that moment, with these tensors or this error.
     pub(crate) fn end(&self, at: Moment, outcome: Result<&[Tensor], &CallErrorKind>) {
+        let outcome = match outcome {
+            Err(CallErrorKind::Cancelled) if self.is_detached.load(Relaxed) => Ok(&[][..]),
+            outcome => outcome,
+        };
         let took = at.since(self.began);
         match outcome {
             Ok(_) if self.side == Side::Callee => {

@@ -1,7 +1,7 @@
 //! What a `metrics` recorder is told.
 
 use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusHandle};
-use rpc_core::{Call, DType, Tensor, Transport, function};
+use rpc_core::{Call, CallContext, DType, Tensor, Transport, function};
 use rpc_testkit::{Group, MIB, scenario, until};
 
 #[function(name = "metrics.half")]
@@ -90,6 +90,22 @@ fn calls_errors_and_bytes_are_counted_over_shared_memory() {
 #[test]
 fn calls_errors_and_bytes_are_counted_over_tcp() {
     scenario(counts_calls_errors_and_bytes(Transport::Tcp));
+}
+
+#[function(name = "metrics.linger")]
+async fn linger(cx: CallContext) {
+    until("its caller to let go", || cx.deadline().is_none()).await;
+}
+
+#[test]
+fn a_call_whose_result_is_given_up_is_no_error() {
+    scenario(async {
+        let recorder = PrometheusBuilder::new().install_recorder().unwrap();
+        let group = Group::builder().driver(|it| it.metrics(true)).start().await;
+        group.call("driver", linger()).detach();
+        until("both sides", || total(&recorder, "calls_total", &[]) == 2.0).await;
+        assert_eq!(total(&recorder, "errors_total", &[]), 0.0);
+    });
 }
 
 #[test]

@@ -58,22 +58,11 @@ def _reduce_special(tensor: Any) -> tuple[Callable[..., Any], tuple[Any, ...]] |
         return None
     if layout is torch.sparse_coo:
         return _coo, (tensor._indices(), tensor._values(), shape, tensor.is_coalesced())
-    if layout in (torch.sparse_csr, torch.sparse_bsr):
-        return _compressed, (
-            tensor.crow_indices(),
-            tensor.col_indices(),
-            tensor.values(),
-            shape,
-            layout,
-        )
-    if layout in (torch.sparse_csc, torch.sparse_bsc):
-        return _compressed, (
-            tensor.ccol_indices(),
-            tensor.row_indices(),
-            tensor.values(),
-            shape,
-            layout,
-        )
+    by_rows = layout in (torch.sparse_csr, torch.sparse_bsr)
+    if by_rows or layout in (torch.sparse_csc, torch.sparse_bsc):
+        starts = tensor.crow_indices() if by_rows else tensor.ccol_indices()
+        indices = tensor.col_indices() if by_rows else tensor.row_indices()
+        return _compressed, (starts, indices, tensor.values(), shape, layout)
     if layout is not torch.strided:
         return None
     integers = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
