@@ -5,17 +5,19 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use pyo3::exceptions::PyTypeError;
+use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyString, PyTuple};
 use rpc_core::{ShutdownError, WorkerInfo, binding};
 
-use crate::calls::{Address, Pending, Request};
+use crate::calls::{Address, Deferred, Pending, Request};
 use crate::codec::{self, Dialect};
 use crate::contexts::Contexts;
 use crate::errors::runtime;
+use crate::gradients::{self, Desk, PassKey};
 use crate::interpreter::{check_signals, python};
 use crate::reference::{Kept, Reference};
-use crate::serve::{CALL, MAKE, QUICK_CONTROL, SLOW_CONTROL};
+use crate::serve::{CALL, CLAIM, MAKE, QUICK_CONTROL, SLOW_CONTROL};
 use crate::worker::{LANGUAGE, Worker};
 
 type Object<'py> = Bound<'py, PyAny>;
@@ -228,24 +230,16 @@ impl Agent {
         Ok(Reference::making(&self.0, made))
     }
 
-    /// For a quick function of distributed autograd's. With `by_map_back`, the result comes as that
-    /// worker's own arguments would.
+    /// For a quick function of distributed autograd's.
     fn ask<'py>(
         &self,
         to: Object<'py>,
         func: Object<'py>,
         args: Object<'py>,
-        by_map_back: bool,
     ) -> PyResult<Object<'py>> {
-        let (py, to, agent) = (to.py(), self.0.find(&to)?, &self.0.agent);
-        let map = (by_map_back && self.0.has_devices)
-            .then(|| binding::map_back(agent, &to))
-            .flatten();
+        let (py, to) = (to.py(), self.0.find(&to)?);
         self.control((&to, QUICK_CONTROL), func, args)?
-            .wait(py, |call| match map {
-                Some(map) => agent.call(&to, call.device_map(map)),
-                None => agent.call(&to, call),
-            })
+            .wait(py, |call| self.0.agent.call(&to, call))
     }
 
     /// As `ask`, with no wait for a result.
@@ -267,6 +261,31 @@ impl Agent {
         let to = self.0.find(&to)?;
         let request = self.control((&to, SLOW_CONTROL), func, args)?;
         Ok(request.start(future, |call| self.0.agent.call(&to, call)))
+    }
+
+    fn open_desk(&self, pass: PassKey) -> Desk {
+        Desk::open(&self.0, pass)
+    }
+
+    /// Asks for the gradients of a message that went to `to`. Those of a reply come as that worker's own
+    /// arguments would.
+    fn claim(
+        &self,
+        to: Object<'_>,
+        pass: PassKey,
+        number: u64,
+        is_reply: bool,
+    ) -> PyResult<Deferred> {
+        let (py, to, agent) = (to.py(), self.0.find(&to)?, &self.0.agent);
+        let map = (is_reply && self.0.has_devices)
+            .then(|| binding::map_back(agent, &to))
+            .flatten();
+        let callee = intern!(py, "backward").clone().into_any();
+        let request = Request::native(&self.0, CLAIM, callee, gradients::claim(pass, number));
+        Ok(request.defer(|call| match map {
+            Some(map) => agent.call(&to, call.device_map(map)),
+            None => agent.call(&to, call),
+        }))
     }
 
     #[getter]

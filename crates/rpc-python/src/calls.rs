@@ -108,6 +108,28 @@ impl<'py> Request<'py> {
         })
     }
 
+    /// For a function of this module's own. It is in no context, and has no timeout.
+    pub(crate) fn native(
+        worker: &Arc<Worker>,
+        function: &'static str,
+        callee: Bound<'py, PyAny>,
+        arguments: Raw,
+    ) -> Self {
+        Self {
+            function: function.into(),
+            label: None,
+            arguments: Outgoing::native(callee.py(), arguments),
+            context: None,
+            subject: Subject {
+                worker: worker.clone(),
+                callee: callee.unbind(),
+                dialect: Dialect::Python,
+                timeout: Duration::MAX,
+                scope: Scope::current(),
+            },
+        }
+    }
+
     #[inline]
     fn send<T: Send>(self, send: impl FnOnce(Call<Raw>) -> T + Send) -> ((T, Loan<'py>), Subject) {
         let label = self.label.as_deref();
@@ -144,6 +166,12 @@ impl<'py> Request<'py> {
         let outcome = py.detach(move || reply.wait_raw(&mut check_signals))?;
         drop(loan);
         subject.read(py, outcome)
+    }
+
+    /// For a result that one thread waits for later, and no future has.
+    pub(crate) fn defer(self, send: impl FnOnce(Call<Raw>) -> Reply<Raw> + Send) -> Deferred {
+        let ((reply, _), subject) = self.send(send);
+        Deferred(Mutex::new(Some((reply, subject))))
     }
 
     /// Completes `future` with the result.
@@ -296,5 +324,20 @@ impl Pending {
                 Err(interruption)
             }
         }
+    }
+}
+
+/// A call that is cancelled unless it is waited for.
+#[pyclass(frozen, module = "tensor_rpc._native")]
+pub(crate) struct Deferred(Mutex<Option<(Reply<Raw>, Subject)>>);
+
+#[pymethods]
+impl Deferred {
+    fn wait<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        let taken = self.0.lock().take();
+        let (mut reply, subject) =
+            taken.ok_or_else(|| errors::runtime("it has been waited for"))?;
+        let outcome = py.detach(move || reply.wait_raw(&mut check_signals))?;
+        subject.read(py, outcome)
     }
 }

@@ -13,8 +13,6 @@ use parking_lot::Mutex;
 use pyo3::prelude::*;
 use rpc_core::binding::Duty;
 
-use crate::errors::runtime;
-
 /// The key of a call's context in its metadata.
 pub(crate) const METADATA: &str = "autograd.context";
 const NUMBER_BITS: u32 = 48;
@@ -44,17 +42,6 @@ struct Context {
     peers: BTreeSet<String>,
     /// What Python keeps for it.
     graph: Option<Py<PyAny>>,
-}
-
-impl Books {
-    fn get(&mut self, id: u64) -> PyResult<&mut Context> {
-        let missing = || {
-            runtime(format_args!(
-                "Could not find autograd context with id: {id}"
-            ))
-        };
-        self.alive.get_mut(&id).ok_or_else(missing)
-    }
 }
 
 impl Context {
@@ -165,23 +152,30 @@ impl Contexts {
         Ok(())
     }
 
-    fn peers(&self, id: u64) -> PyResult<BTreeSet<String>> {
-        Ok(self.0.lock().get(id)?.peers.clone())
+    fn peers(&self, id: u64) -> BTreeSet<String> {
+        let books = self.0.lock();
+        books
+            .alive
+            .get(&id)
+            .map(|it| it.peers.clone())
+            .unwrap_or_default()
     }
 
-    /// What is kept for a context. The first use keeps what `make(id)` gives.
-    fn graph(&self, id: u64, make: &Bound<'_, PyAny>) -> PyResult<Py<PyAny>> {
+    /// What is kept for a context, unless that has ended. The first use keeps what `make(id)` gives.
+    fn graph(&self, id: u64, make: &Bound<'_, PyAny>) -> PyResult<Option<Py<PyAny>>> {
         let py = make.py();
-        if let Some(graph) = &self.0.lock().get(id)?.graph {
-            return Ok(graph.clone_ref(py));
+        match self.0.lock().alive.get(&id).map(|context| &context.graph) {
+            Some(None) => {}
+            graph => return Ok(graph.and_then(|graph| Some(graph.as_ref()?.clone_ref(py)))),
         }
-        let made = make.call1((id,))?;
-        let mut books = self.0.lock();
-        Ok(books
-            .get(id)?
-            .graph
-            .get_or_insert_with(|| made.clone().unbind())
-            .clone_ref(py))
+        let (made, mut books) = (make.call1((id,))?, self.0.lock());
+        let keep = |context: &mut Context| {
+            let graph = context.graph.get_or_insert_with(|| made.clone().unbind());
+            graph.clone_ref(py)
+        };
+        let graph = books.alive.get_mut(&id).map(keep);
+        drop(books);
+        Ok(graph)
     }
 }
 

@@ -16,6 +16,7 @@ mod tensor;
 mod codec;
 
 mod calls;
+mod gradients;
 mod reference;
 mod serve;
 mod store;
@@ -29,8 +30,9 @@ mod _native {
     #[pymodule_export]
     use crate::{
         agent::Agent,
-        calls::Pending,
+        calls::{Deferred, Pending},
         contexts::{current_context, set_current_context},
+        gradients::Desk,
         interpreter::{forked, leave_interpreter},
         join::{check_name, interface_address, join},
         reference::Reference,

@@ -10,6 +10,7 @@ use rpc_core::binding::{self, Duty, Raw};
 
 use crate::codec::{self, Dialect};
 use crate::contexts::Scope;
+use crate::gradients;
 use crate::interpreter::{self, python};
 use crate::reference::Kept;
 use crate::tensor::on_own_streams;
@@ -23,6 +24,7 @@ pub(crate) const FETCH: &str = "python.fetch";
 /// These two are for distributed autograd's own calls.
 pub(crate) const QUICK_CONTROL: &str = "python.control";
 pub(crate) const SLOW_CONTROL: &str = "python.backward";
+pub(crate) const CLAIM: &str = "autograd.gradients";
 
 pub(crate) fn register() {
     static ONCE: Once = Once::new();
@@ -37,6 +39,11 @@ pub(crate) fn register() {
         for control in [QUICK_CONTROL, SLOW_CONTROL] {
             binding::serve_unpooled(control, python);
         }
+        binding::serve_unpooled(CLAIM, |duty, raw| {
+            if let Some(worker) = worker_of(&duty) {
+                gradients::serve_claim(&worker, duty, &raw);
+            }
+        });
     });
 }
 
@@ -68,9 +75,13 @@ struct Answer {
 }
 
 #[inline]
+fn worker_of(duty: &Duty) -> Option<Arc<Worker>> {
+    duty.context().state::<Doorway>().ok()?.wait().upgrade()
+}
+
+#[inline]
 fn serve(duty: Duty, raw: Raw, dialect: Dialect) {
-    let doorway = duty.context().state::<Doorway>().ok();
-    if let Some(worker) = doorway.and_then(|doorway| doorway.wait().upgrade()) {
+    if let Some(worker) = worker_of(&duty) {
         let scope = Scope::of_handler(
             (dialect == Dialect::Python).then_some(&worker.contexts),
             &duty,

@@ -12,6 +12,7 @@ use rpc_core::{Agent, WorkerInfo};
 use crate::completers::Completers;
 use crate::contexts::Contexts;
 use crate::errors::runtime;
+use crate::gradients::Desks;
 use crate::interpreter::python;
 
 pub(crate) const LANGUAGE: &str = "python";
@@ -22,6 +23,7 @@ pub(crate) struct Worker {
     pub(crate) agent: Agent,
     pub(crate) completers: Arc<Completers>,
     pub(crate) contexts: Contexts,
+    pub(crate) desks: Desks,
     pub(crate) has_devices: bool,
     /// Each reference that Python holds has a clone, so that they can be counted.
     pub(crate) token: Arc<()>,
@@ -50,6 +52,7 @@ impl Worker {
                 .devices(agent.info())
                 .is_some_and(|devices| !devices.is_empty()),
             contexts: Contexts::new(agent.info().id().0),
+            desks: Desks::default(),
             agent,
             completers: Arc::default(),
             token: Arc::default(),

@@ -262,7 +262,7 @@ def test_a_call_that_starts_after_its_context_has_ended_does_not_revive_it():
     blocker = rpc.rpc_async("w1", wait_for_gate)
     with autograd.context():
         queued = rpc.rpc_async("w1", identity, (torch.ones(1, requires_grad=True),))
-    rpc._agent.native.ask("w1", open_gate, (), False)
+    rpc._agent.native.ask("w1", open_gate, ())
     torch.futures.wait_all([blocker, queued])
     assert rpc.rpc_sync("w1", held) == (0, "0")
 

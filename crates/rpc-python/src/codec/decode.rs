@@ -58,12 +58,12 @@ impl<'a, 'py> Decoder<'a, 'py> {
     }
 
     /// Reads the tensors of these indices, as outputs of the sender's graph.
-    fn join_graph(&mut self, (indices, record): (Vec<usize>, Bound<'py, PyAny>)) -> PyResult<()> {
+    fn join_graph(&mut self, (indices, stamp): (Vec<usize>, Bound<'py, PyAny>)) -> PyResult<()> {
         let tensors = indices.iter().map(|&index| self.imports.tensor(index));
-        let table = PyList::new(self.py, tensors.collect::<PyResult<Vec<_>>>()?)?;
-        let record_received = python!(self.py, "tensor_rpc.autograd._boundary", "record_received")?;
-        interpreter::call(record_received, (&table, record))?;
-        for (index, tensor) in indices.into_iter().zip(table) {
+        let tensors = PyTuple::new(self.py, tensors.collect::<PyResult<Vec<_>>>()?)?;
+        let enter = python!(self.py, "tensor_rpc.autograd._boundary", "enter")?;
+        let joined = interpreter::call(enter, (tensors, stamp))?.cast_into::<PyTuple>()?;
+        for (index, tensor) in indices.into_iter().zip(joined) {
             self.tensors[index] = Some(tensor);
         }
         Ok(())

@@ -76,10 +76,10 @@ impl<'py> Encoder<'py> {
                 value.py(),
                 tensors.into_iter().unzip::<_, _, Vec<_>, Vec<_>>(),
             );
-            let record_sent = python!(py, "tensor_rpc.autograd._boundary", "record_sent")?;
-            let record = interpreter::call(record_sent, (tensors, context, to, is_reply))?;
+            let leave = python!(py, "tensor_rpc.autograd._boundary", "leave")?;
+            let stamp = interpreter::call(leave, (tensors, context, to, is_reply))?;
             // What was seen is alive, so these new objects have other addresses.
-            encoder.value((indices, record).into_pyobject(py)?.as_any(), 0)?;
+            encoder.value((indices, stamp).into_pyobject(py)?.as_any(), 0)?;
         }
         let Self {
             mut raw, exports, ..

@@ -56,6 +56,12 @@ pub(crate) struct Outgoing<'py> {
 }
 
 impl<'py> Outgoing<'py> {
+    /// For a message that has nothing of Python's.
+    pub(crate) fn native(py: Python<'py>, raw: Raw) -> Self {
+        let loan = Loan::default();
+        Self { py, raw, loan }
+    }
+
     /// Whether sending takes long enough to let other threads have the GIL.
     #[inline]
     pub(crate) fn is_large(&self) -> bool {
@@ -120,6 +126,14 @@ pub(crate) fn encode<'py>(
         }
         encoded => Ok(encoded?),
     }
+}
+
+/// A message that is decoded as this string. It takes no GIL.
+pub(crate) fn text(text: &str) -> Raw {
+    let mut raw = Raw::default();
+    raw.payload_mut().push(Form::Plain as u8);
+    _ = rmp::encode::write_str(raw.payload_mut(), text);
+    raw
 }
 
 /// A message that raises the reported exception where it is decoded.

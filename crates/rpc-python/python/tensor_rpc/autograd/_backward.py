@@ -9,7 +9,7 @@ import torch
 
 from .. import _agent, _futures
 from . import _graph
-from ._pass import Origin, Pass, PassId
+from ._pass import NUMBER_BITS, Origin, Pass, PassId
 
 _numbers = itertools.count()
 
@@ -20,19 +20,19 @@ def backward(context_id: int, roots: Iterable[Any], retain_graph: bool = False) 
     It returns once all workers have finished. No `grad` attribute is changed.
     """
     graph, roots, native = _graph.find(context_id), _checked(roots), _agent.native
-    own = native.worker(None)[0]
-    pass_id = own, next(_numbers)
+    own, rank = native.worker(None)
+    pass_id = rank << NUMBER_BITS | next(_numbers)
     local = graph.passes[pass_id] = Pass(graph, pass_id, retain_graph)
 
     others: set[str] = set()
-    found = local.explore(roots)
+    found = local.explore_roots(roots)
     while found:
         by_sender: dict[str, list[tuple[int, int]]] = {}
         for sender, number, index in found:
             by_sender.setdefault(sender, []).append((number, index))
         found = local.explore_sent(by_sender.pop(own, []))
         for sender, sent in by_sender.items():
-            found += native.ask(sender, _explore, (context_id, pass_id, retain_graph, sent), False)
+            found += native.ask(sender, _explore, (context_id, pass_id, retain_graph, sent))
         others |= by_sender.keys()
 
     futures = [

@@ -1,6 +1,5 @@
 """What one worker keeps for one context."""
 
-import contextlib
 import copy
 import itertools
 import threading
@@ -24,12 +23,13 @@ class Sent(NamedTuple):
 class Graph:
     def __init__(self, context_id: int) -> None:
         self.id = context_id
+        self.worker = _agent.native.worker(None)[0]
         # Numbers the messages, sent and received alike, in the order that this worker saw them.
         self.clock = itertools.count()
         self.sent: dict[int, Sent] = {}
         # By the id of each received parameter: it, its message and its place there.
         self.parameters: dict[int, tuple[Any, Any, int]] = {}
-        self.passes: dict[tuple[str, int], Pass] = {}
+        self.passes: dict[int, Pass] = {}
         self.gradients: dict[Any, Any] = {}
         self.lock = threading.Lock()
 
@@ -47,16 +47,14 @@ class Graph:
 
 
 def find(context_id: int) -> Graph:
-    if context_id < 0:
+    if context_id < 0 or (graph := find_if_alive(context_id)) is None:
         raise RuntimeError(f"Could not find autograd context with id: {context_id}")
-    graph: Graph = _agent.native.contexts.graph(context_id, Graph)
     return graph
 
 
 def find_if_alive(context_id: int) -> Graph | None:
-    with contextlib.suppress(RuntimeError):
-        return find(context_id)
-    return None
+    graph: Graph | None = _agent.native.contexts.graph(context_id, Graph)
+    return graph
 
 
 def release(next_id: int, still_open: list[int], informant: str | None) -> None:

@@ -16,13 +16,14 @@ from typing import Any
 import torch
 
 from .. import _agent, _cuda
-from .._futures import Future
-from .._native import Postponed
+from .._native import Deferred
 from . import _boundary, _gradients
-from ._boundary import ANCHOR, Receive, Received
+from ._boundary import ANCHOR, NOTHING, Receive, Received
 from ._graph import Graph, find_if_alive
 
-PassId = tuple[str, int]
+# Its leader's rank, above that many bits of a number.
+PassId = int
+NUMBER_BITS = 48
 # A message's gradients by index, or why there will be none.
 Outcome = dict[int, Any] | str
 # A tensor's sender, its message's number there, and its index in that.
@@ -52,6 +53,7 @@ class Pass:
         self._graph: Any = graph.for_pass()
         self._id, self._retain_graph = pass_id, retain_graph
         self._outputs: list[Any] = []
+        self._seeds: list[Any] = []
         self._nodes: set[Any] = set()
         # Each leaf, and the node that would add to its `grad`.
         self._leaves: dict[Any, Any] = {}
@@ -59,24 +61,35 @@ class Pass:
         self._open: dict[Received, _Gathering] = {}
         # All that have been reached. Once the pass runs, the latest is last.
         self._received: list[Received] = []
-        # By number, the gradients of sent messages that their nodes have yet to take.
+        # By number: the sent messages that have been reached, the claims to their gradients, and
+        # those gradients that have come and that their nodes have yet to take.
+        self._sent: set[int] = set()
+        self._claims: dict[int, Deferred] = {}
         self._fetched: dict[int, dict[int, Any]] = {}
         self._parameters: list[tuple[Any, Received, int]] = []
 
         self._lock = threading.Lock()
-        # By sender and number: the gradients that wait for their sender, or its future for them.
-        self._ready: dict[tuple[str, int], _Gathering] = {}
-        self._awaited: dict[tuple[str, int], Any] = {}
+        self._desk = _agent.native.open_desk((graph.id, pass_id))
         self._has_started = False
         self._has_ended = threading.Event()
         self._failure: str | None = None
 
-    def explore(self, outputs: list[Any]) -> list[Origin]:
+    def explore_roots(self, roots: list[Any]) -> list[Origin]:
         """Adds all that these depend on. Gives the received tensors that are new among that."""
+        self._seeds += map(torch.ones_like, roots)
+        return self._explore(roots)
+
+    def explore_sent(self, tensors: list[tuple[int, int]]) -> list[Origin]:
+        """As `explore_roots`, for sent tensors by their messages' numbers and their indices."""
+        self._sent.update(number for number, _ in tensors)
+        self._seeds += [NOTHING] * len(tensors)
+        return self._explore([self._graph.sent[number].tokens[index] for number, index in tensors])
+
+    def _explore(self, outputs: list[Any]) -> list[Origin]:
         self._outputs += outputs
         found: list[Origin] = []
         nodes = self._nodes
-        stack = [torch.autograd.graph.get_gradient_edge(output)[:2] for output in outputs]
+        stack = [(output.grad_fn, output.output_nr) for output in outputs]
         while stack:
             node, output = stack.pop()
             if type(node) is _RECEIVE:
@@ -92,9 +105,6 @@ class Pass:
                         self._parameters.append(entry)
                         self._expect(entry[1], entry[2], found)
         return found
-
-    def explore_sent(self, tensors: list[tuple[int, int]]) -> list[Origin]:
-        return self.explore([self._graph.sent[number].tokens[index] for number, index in tensors])
 
     def _expect(self, message: Received, index: int, found: list[Origin]) -> None:
         if message.context_id != self._graph.id:
@@ -112,17 +122,17 @@ class Pass:
 
     def run(self) -> str | None:
         """Runs the pass, or waits for the thread that does. Gives why it failed, if it did."""
-        if self._claim():
-            self._run_claimed()
+        if self._is_first():
+            self._run_here()
         self._has_ended.wait()
         return self._failure
 
-    def _claim(self) -> bool:
+    def _is_first(self) -> bool:
         with self._lock:
             is_first, self._has_started = not self._has_started, True
         return is_first
 
-    def _run_claimed(self) -> None:
+    def _run_here(self) -> None:
         outer = getattr(_boundary.running, "current", None)
         _boundary.running.current = self
         running.add(self)
@@ -142,6 +152,7 @@ class Pass:
 
     def _run_engine(self) -> None:
         graph, leaves = self._graph, list(self._leaves)
+        self._claim_gradients()
         self._put_sending_nodes_last()
         self._received.sort(key=lambda message: message.time)
         hooks = [
@@ -153,7 +164,7 @@ class Pass:
                 *gradients, _ = torch.autograd.grad(
                     self._outputs,
                     [*leaves, ANCHOR],
-                    [torch.ones_like(output) for output in self._outputs],
+                    self._seeds,
                     retain_graph=self._retain_graph,
                     allow_unused=True,
                 )
@@ -163,6 +174,18 @@ class Pass:
         self._close_after(-1)
         _gradients.add(graph, self._leaves, gradients)
 
+    def _claim_gradients(self) -> None:
+        native, graph, receivers = _agent.native, self._graph, set()
+        for number in sorted(self._sent, reverse=True):
+            _, receiver, is_reply = graph.sent[number]
+            self._claims[number] = native.claim(receiver, (graph.id, self._id), number, is_reply)
+            receivers.add(receiver)
+        leader = self._id >> NUMBER_BITS
+        if native.worker(None)[1] != leader:
+            for receiver in receivers - {graph.worker}:
+                if native.worker(receiver)[1] != leader:
+                    native.tell(receiver, _start, (graph.id, self._id))
+
     def _put_sending_nodes_last(self) -> None:
         above = next(self._graph.clock)
         for node in self._nodes:
@@ -170,21 +193,17 @@ class Pass:
                 node._set_sequence_nr(above)
 
     def _end(self) -> None:
-        with self._lock:
-            awaited, self._awaited = self._awaited, {}
-            self._has_ended.set()
-        self._graph, self._outputs, self._nodes, self._leaves = None, [], set(), {}
-        self._open, self._received, self._fetched, self._parameters = {}, [], {}, []
-        for future in awaited.values():
-            future.set_result(self._failure or "the pass has ended with no such gradients")
+        self._desk.end(self._failure or "the pass has ended with no such gradients")
+        self._graph, self._outputs, self._seeds, self._nodes = None, [], [], set()
+        self._open, self._received, self._parameters, self._leaves = {}, [], [], {}
+        self._claims, self._fetched = {}, {}
+        self._has_ended.set()
 
     def fetch(self, number: int, index: int) -> Any:
         """For a sending node: waits for its gradient."""
         if number not in self._fetched:
             self._close_after(number)
-            sent, native = self._graph.sent[number], _agent.native
-            request = self._graph.id, self._id, native.worker(None)[0], number
-            outcome: Outcome = native.ask(sent.receiver, hand_over, request, sent.is_reply)
+            outcome: Outcome = self._claims.pop(number).wait()
             if isinstance(outcome, str):
                 raise _Upstream(outcome)
             self._fetched[number] = outcome
@@ -198,7 +217,8 @@ class Pass:
             if index in gathering.missing:
                 gathering.missing.remove(index)
                 gathering.gradients[index] = gradient
-        gathering.marks += _cuda.mark()
+        if _agent.devices:
+            gathering.marks += _cuda.mark()
         if not gathering.missing:
             self._close(message)
 
@@ -214,31 +234,16 @@ class Pass:
                 self._close(message)
 
     def _close(self, message: Received) -> None:
-        gathering, key = self._open.pop(message), (message.sender, message.number)
-        with self._lock:
-            if (future := self._awaited.pop(key, None)) is None:
-                self._ready[key] = gathering
-                return
-        _cuda.follow(gathering.marks)
-        future.set_result(gathering.gradients)
+        gathering = self._open.pop(message)
+        self._desk.offer((message.sender, message.number), gathering.gradients, gathering.marks)
 
-    def take(self, key: tuple[str, int]) -> Outcome | Postponed:
-        """For a message's sender: its gradients, now or later."""
-        if self._claim():
-            # Whoever began the pass has yet to say so here, and may have died.
-            threading.Thread(target=self._run_claimed, name="rpc-backward", daemon=True).start()
-        with self._lock:
-            if key not in self._ready:
-                if self._has_ended.is_set():
-                    return self._failure or "the pass has ended with no such gradients"
-                future = self._awaited[key] = Future()
-                return Postponed(future)
-            gathering = self._ready.pop(key)
-        _cuda.follow(gathering.marks)
-        return gathering.gradients
+    def start(self) -> None:
+        """Runs the pass in the background, unless it has started."""
+        if self._is_first():
+            threading.Thread(target=self._run_here, name="rpc-backward", daemon=True).start()
 
 
-def hand_over(context_id: int, pass_id: PassId, sender: str, number: int) -> Outcome | Postponed:
-    if (graph := find_if_alive(context_id)) is None:
-        return f"the autograd context {context_id} was released during its backward pass"
-    return graph.passes[pass_id].take((sender, number))
+def _start(context_id: int, pass_id: PassId) -> None:
+    """From a worker that waits for this one. The leader may have died before it could say so."""
+    if graph := find_if_alive(context_id):
+        graph.passes[pass_id].start()
