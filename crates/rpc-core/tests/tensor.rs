@@ -130,3 +130,25 @@ fn a_device_with_no_plug_in_is_an_error_that_says_so() {
     let error = matrix().to_device(Device::new("npu", 0)).unwrap_err();
     assert_eq!(error, DeviceError::UnknownKind("npu".to_owned()).into());
 }
+
+#[test]
+fn only_the_last_handle_to_a_whole_vector_gives_it_back() {
+    let start = |x: &Tensor| x.storage().as_bytes().unwrap().as_ptr().cast();
+    let mut values = Vec::with_capacity(9);
+    values.extend(0..6);
+    let x = Tensor::from_vec::<i32>(values, &[2, 3]).unwrap();
+    let (own, copied) = (start(&x), x.clone().into_vec::<i32>().unwrap());
+    assert_ne!(copied.as_ptr(), own);
+    let taken = x.into_vec::<i32>().unwrap();
+    assert_eq!((taken.as_ptr(), taken.capacity()), (own, 9));
+    assert_eq!(taken, copied);
+
+    let (row, columns) = (matrix().select(0, 0), matrix().transpose(0, 1));
+    assert_eq!(row.unwrap().into_vec::<i32>().unwrap(), [0, 1, 2]);
+    assert_eq!(columns.unwrap().into_vec(), Ok(vec![0, 3, 1, 4, 2, 5]));
+
+    // A vector of bytes would free this with the wrong alignment.
+    let bytes = Tensor::filling(matrix().into_storage(), DType::U8, &[24]).unwrap();
+    let (own, copied) = (start(&bytes), bytes.into_vec::<u8>().unwrap());
+    assert_ne!(copied.as_ptr().cast(), own);
+}

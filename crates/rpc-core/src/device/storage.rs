@@ -182,7 +182,6 @@ impl Storage {
     }
 
     /// The buffer, if this is the only handle to it.
-    #[cfg(memfd)]
     pub(crate) fn buffer_mut(&mut self) -> Option<&mut Buffer> {
         match Arc::get_mut(&mut self.0)? {
             Memory::Host(buffer) => Some(buffer),

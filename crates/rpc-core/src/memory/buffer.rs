@@ -6,7 +6,8 @@ use std::mem::ManuallyDrop;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-use bytemuck::NoUninit;
+use bytemuck::checked::try_cast_slice;
+use bytemuck::{CheckedBitPattern, NoUninit};
 
 use super::pool::{self, Pages};
 
@@ -28,7 +29,7 @@ pub(crate) struct Buffer {
 }
 
 enum Owner {
-    Heap(#[expect(dead_code, reason = "held for its drop")] Heap),
+    Heap(Heap),
     Pool(Pages),
     #[cfg(memfd)]
     Block(super::Block),
@@ -120,6 +121,23 @@ impl Buffer {
             size_of_val(&values[..]),
             Owner::Heap(Heap(start, layout)),
         )
+    }
+
+    /// The reverse of [`Self::from_vec`], if a vector of `T` could have made this allocation and the
+    /// bytes are values of `T`. It leaves the buffer empty.
+    pub(crate) fn take_vec<T: CheckedBitPattern>(&mut self) -> Option<Vec<T>> {
+        let Owner::Heap(Heap(base, layout)) = self.owner else {
+            return None;
+        };
+        let len = try_cast_slice::<u8, T>(self.as_slice()).ok()?.len();
+        let capacity = layout.size().checked_div(size_of::<T>())?;
+        if base != self.start() || Layout::array::<T>(capacity) != Ok(layout) {
+            return None;
+        }
+        std::mem::forget(std::mem::replace(self, Self::from_vec(Vec::<u8>::new())));
+        // SAFETY: the allocation has the layout of `capacity` elements, of which the first `len` are
+        // valid, and its owner has just been forgotten.
+        Some(unsafe { Vec::from_raw_parts(base.cast().as_ptr(), len, capacity) })
     }
 
     pub(crate) fn from_owner(owner: impl AsRef<[u8]> + Send + Sync + 'static) -> Self {

@@ -15,7 +15,7 @@ pub trait Element: NoUninit + Send + Sync + sealed::Sealed {
 
 mod sealed {
     /// Casts fail only for `bool`, whose bytes are checked. The others take no time.
-    pub trait Sealed: Sized {
+    pub trait Sealed: bytemuck::CheckedBitPattern {
         fn cast(bytes: &[u8]) -> Option<&[Self]>;
         fn cast_mut(bytes: &mut [u8]) -> Option<&mut [Self]>;
     }

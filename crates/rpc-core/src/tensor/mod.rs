@@ -229,11 +229,7 @@ impl Tensor {
     /// contiguous, this tensor first becomes a contiguous copy.
     #[inline]
     pub fn as_bytes_mut(&mut self) -> Result<&mut [u8], TensorError> {
-        let writable = self
-            .view
-            .get_mut()
-            .is_some_and(|view| view.storage.bytes_mut().is_some());
-        if !writable || !self.is_contiguous() {
+        if self.sole_bytes().is_none() || !self.is_contiguous() {
             self.view.host_bytes()?;
             *self = self.copy()?;
         }
@@ -259,6 +255,16 @@ impl Tensor {
         self.check_dtype::<T>()?;
         self.view.host_bytes()?;
         Ok(self.contiguous()?.as_slice()?.to_vec())
+    }
+
+    /// As [`Self::to_vec`], but with no copy if this is the only handle to all of a vector that
+    /// [`Self::from_vec`] took over.
+    pub fn into_vec<T: Element>(mut self) -> Result<Vec<T>, TensorError> {
+        self.check_dtype::<T>()?;
+        let is_whole = self.is_contiguous() && self.view.byte_span() == (0..self.storage().len());
+        let view = self.view.get_mut().filter(|_| is_whole);
+        let taken = view.and_then(|view| view.storage.buffer_mut()?.take_vec());
+        taken.map_or_else(|| self.to_vec(), Ok)
     }
 
     /// The element of a tensor that has exactly one.
@@ -307,7 +313,13 @@ impl Tensor {
         Self::filling(copy, dtype, self.shape())
     }
 
-    fn check_dtype<T: Element>(&self) -> Result<(), TensorError> {
+    /// All of the storage, if this is the only handle to host memory that is ours to write.
+    #[inline]
+    pub(crate) fn sole_bytes(&mut self) -> Option<&mut [u8]> {
+        self.view.get_mut()?.storage.bytes_mut()
+    }
+
+    pub(crate) fn check_dtype<T: Element>(&self) -> Result<(), TensorError> {
         let (actual, requested) = (self.view.dtype, T::DTYPE);
         (actual == requested)
             .then_some(())
