@@ -37,6 +37,8 @@ pub mod device;
 
 mod tensor;
 
+pub mod convert;
+
 mod wire;
 
 mod link;
@@ -105,6 +107,16 @@ struct Devices;
 #[cfg(doctest)]
 #[doc = include_str!("../../../docs/networks.md")]
 struct Networks;
+
+#[cfg(all(
+    doctest,
+    feature = "candle",
+    feature = "dlpack",
+    feature = "ndarray",
+    feature = "safetensors"
+))]
+#[doc = include_str!("../../../docs/ecosystem.md")]
+struct Ecosystem;
 
 /// Property tests draw the same cases on every run.
 #[cfg(test)]

@@ -67,5 +67,5 @@ pub(super) fn copy_to_torch(py: Python<'_>, storage: Storage) -> PyResult<Bound<
         strides: [1].into(),
     };
     // SAFETY: the view is only read, by a copy that is enqueued before `reading` is dropped.
-    unsafe { dlpack::import(py, &span, ()) }?.call_method0(intern!(py, "clone"))
+    unsafe { dlpack::import(py, span, ()) }?.call_method0(intern!(py, "clone"))
 }

@@ -39,7 +39,7 @@ impl<'py> Source<'py> {
             owner,
             tensor,
         });
-        Ok(source.filter(|source| source.span.is_usable()))
+        Ok(source.filter(|source| source.is_usable()))
     }
 
     pub(crate) fn of_bytes(bytes: &Bound<'py, PyBytes>) -> Self {
@@ -58,9 +58,14 @@ impl<'py> Source<'py> {
         }
     }
 
+    fn is_usable(&self) -> bool {
+        let Span { address, dtype, .. } = self.span;
+        self.span.byte_len() == 0 || address != 0 && address.is_multiple_of(dtype.size())
+    }
+
     /// Where its storage starts, if other tensors may be views of that too.
     fn storage_start(&self) -> PyResult<Option<usize>> {
-        let Some(tensor) = self.tensor.as_ref().filter(|_| self.span.len() > 0) else {
+        let Some(tensor) = self.tensor.as_ref().filter(|_| self.span.byte_len() > 0) else {
             return Ok(None);
         };
         let offset: usize = tensor
@@ -135,9 +140,9 @@ impl<'py> Exports<'py> {
                     .map(|&(.., index)| (index, &self.0[index].span))
             };
             let start = start.unwrap_or(span.address);
-            let ends = spans().map(|(_, span)| span.address + span.len());
+            let ends = spans().map(|(_, span)| span.address + span.byte_len());
             let len = ends.max().unwrap_or(start) - start;
-            loan.bytes += spans().map(|(_, span)| span.len()).sum::<usize>();
+            loan.bytes += spans().map(|(_, span)| span.byte_len()).sum::<usize>();
             let storage = if device == Device::CPU {
                 let start = NonNull::new(ptr::with_exposed_provenance_mut(start));
                 // SAFETY: the bytes lie in one allocation, which the loan or its owner keeps alive. Like any reader

@@ -51,17 +51,6 @@ pub(super) fn unsupported(dtype: DType, library: &str) -> PyErr {
     ))
 }
 
-/// Its address counts from the start of its storage.
-fn span_of(tensor: &Tensor) -> Span {
-    Span {
-        address: tensor.offset() * tensor.dtype().size(),
-        device: tensor.device(),
-        dtype: tensor.dtype(),
-        shape: tensor.shape().into(),
-        strides: tensor.strides().into(),
-    }
-}
-
 pub(crate) struct Imports<'py> {
     py: Python<'py>,
     /// By index. A tensor that shares its storage has the index of the first that does.
@@ -87,7 +76,7 @@ impl<'py> Imports<'py> {
                 true => index,
                 false => *firsts.entry(tensor.storage().identity()).or_insert(index),
             };
-            entries.push((Some(span_of(&tensor)), first));
+            entries.push((Some(Span::of_tensor(&tensor)), first));
             storages.push(None);
             let held = if first == index {
                 Held::Sole
@@ -163,7 +152,7 @@ fn on_host(py: Python<'_>, mut span: Span, storage: Storage) -> PyResult<Bound<'
     let (memory, address) = Memory::take(storage)?;
     span.address += address;
     // SAFETY: the span lies in its storage, as rpc-core has checked, and the memory is ours alone.
-    unsafe { dlpack::import(py, &span, memory) }
+    unsafe { dlpack::import(py, span, memory) }
 }
 
 fn whole(py: Python<'_>, storage: Storage) -> PyResult<Bound<'_, PyAny>> {
@@ -172,5 +161,5 @@ fn whole(py: Python<'_>, storage: Storage) -> PyResult<Bound<'_, PyAny>> {
     }
     let len = storage.len();
     let bytes = Tensor::filling(storage, DType::U8, &[len]).map_err(runtime)?;
-    on_host(py, span_of(&bytes), bytes.into_storage())
+    on_host(py, Span::of_tensor(&bytes), bytes.into_storage())
 }

@@ -7,44 +7,12 @@ mod import;
 mod numpy;
 
 use pyo3::prelude::*;
-use rpc_core::{DType, Device};
-use smallvec::SmallVec;
+use rpc_core::convert::Span;
 
 pub(crate) use self::cuda::on_own_streams;
 pub(crate) use self::export::{Exports, Loan, Source};
 pub(crate) use self::import::Imports;
 use crate::interpreter::python;
-
-type Dims = SmallVec<usize, 4>;
-
-/// Where another library's elements lie.
-struct Span {
-    /// Of the first element.
-    address: usize,
-    device: Device,
-    dtype: DType,
-    shape: Dims,
-    /// In elements.
-    strides: Dims,
-}
-
-impl Span {
-    /// In bytes, from the first element to the end of the last.
-    fn len(&self) -> usize {
-        if self.shape.contains(&0) {
-            return 0;
-        }
-        let steps = self.shape.iter().zip(&self.strides);
-        (1 + steps
-            .map(|(size, stride)| (size - 1) * stride)
-            .sum::<usize>())
-            * self.dtype.size()
-    }
-
-    fn is_usable(&self) -> bool {
-        self.len() == 0 || self.address != 0 && self.address.is_multiple_of(self.dtype.size())
-    }
-}
 
 /// `torch.Tensor`, or `None` without torch.
 #[inline]

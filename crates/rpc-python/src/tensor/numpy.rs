@@ -4,9 +4,10 @@ use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
 use rpc_core::{DType, Device};
+use smallvec::SmallVec;
 
+use super::Span;
 use super::import::{Memory, unsupported};
-use super::{Dims, Span};
 use crate::interpreter::python;
 
 const TYPES: [(DType, &str); 14] = [
@@ -46,7 +47,7 @@ pub(super) fn export(array: &Bound<'_, PyAny>) -> PyResult<Option<Span>> {
     let Some(&(dtype, _)) = dtype.filter(|_| is_contiguous) else {
         return Ok(None);
     };
-    let shape = Dims::from(
+    let shape = SmallVec::from(
         interface
             .get_item(intern!(py, "shape"))?
             .extract::<Vec<usize>>()?,
