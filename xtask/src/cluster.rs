@@ -5,19 +5,22 @@ use std::ffi::OsString;
 use anyhow::Result;
 use xshell::{Shell, cmd};
 
-use crate::python;
+use crate::{WORKSPACE, python};
 
-/// Selecting the whole workspace keeps the dependencies' features, and so reuses their builds.
-const SELECTION: [&str; 3] = ["--workspace", "--features", "rpc-cluster-tests/cluster"];
+/// Added to the whole workspace, which keeps the dependencies' features and so reuses their builds.
+const FEATURE: &str = "--features=rpc-cluster-tests/cluster";
 
 pub(crate) fn test(sh: &Shell, args: &[OsString]) -> Result<()> {
     // Linted here, because the `etcd` feature that comes with these tests needs `protoc`.
     cmd!(
         sh,
-        "cargo clippy {SELECTION...} --test cluster -- -D warnings"
+        "cargo clippy {WORKSPACE...} {FEATURE} --test cluster -- -D warnings"
     )
     .run()?;
     let pytorch = python::with_pytorch(sh)?;
-    let tests = cmd!(sh, "cargo test {SELECTION...} --test cluster -- {args...}");
+    let tests = cmd!(
+        sh,
+        "cargo test {WORKSPACE...} {FEATURE} --test cluster -- {args...}"
+    );
     Ok(tests.env("PYTORCH_BIN", pytorch).run()?)
 }

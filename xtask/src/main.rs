@@ -2,6 +2,7 @@
 
 mod checks;
 mod cluster;
+mod ecosystem;
 mod front_page;
 mod gpu_bundle;
 mod gpu_crates;
@@ -15,6 +16,13 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use clap::Parser;
 use xshell::{Shell, cmd};
+
+/// What the checks build: every crate, and every conversion. With one selection they share their builds.
+const WORKSPACE: [&str; 3] = [
+    "--workspace",
+    "--features",
+    "rpc-core/ndarray,rpc-gpt2/model",
+];
 
 /// Runs the project's checks and its benchmark.
 #[derive(Parser)]
@@ -55,6 +63,8 @@ enum Task {
     },
     /// Make target/gpu-bundle, which tests and times a GPU host that has no Rust and no network
     GpuBundle,
+    /// Lint the part of pipeline_gpt2 that downloads, and run it on the real model
+    Gpt2,
     /// Build as on a system without memfd, and check that the example runs over TCP
     Portable,
     /// Build and run the README's first program, and one with rpc-cuda, in crates that depend on the last commit by git URL, and install the Python package from it
@@ -79,6 +89,7 @@ fn main() -> Result<()> {
             Ok(cmd!(sh, "cargo run --package rpc-gpu-matrix -- run {args...}").run()?)
         }
         Task::GpuBundle => gpu_bundle::make(&sh),
+        Task::Gpt2 => ecosystem::gpt2(&sh),
         Task::Portable => checks::portable(&sh),
         Task::Outside => outside::check(&sh),
     }

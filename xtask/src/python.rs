@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use xshell::{Cmd, Shell, cmd};
 
-use crate::{target_subfolder, throwaway_secret};
+use crate::{WORKSPACE, target_subfolder, throwaway_secret};
 
 const LINTERS: [&str; 2] = ["ruff==0.17.9", "mypy==2.5.0"];
 /// PyPI's torch does not load without its CUDA libraries, so they come too: 5.6 GB in all.
@@ -92,7 +92,7 @@ fn interpreter<'a>(sh: &'a Shell, profile: &str) -> Result<Cmd<'a>> {
 
 /// Runs Python with these arguments. Selecting the whole workspace reuses the tests' builds.
 pub(crate) fn run(sh: &Shell, args: &[OsString]) -> Result<()> {
-    cmd!(sh, "cargo build --workspace --all-targets").run()?;
+    cmd!(sh, "cargo build {WORKSPACE...} --all-targets").run()?;
     Ok(interpreter(sh, "debug")?.args(args).run()?)
 }
 

@@ -19,6 +19,7 @@ pub(crate) fn run(workers: &[&str], work: fn(&str) -> Result<()>) -> Result<Exit
     let mut children = Vec::new();
     for (rank, name) in workers.iter().enumerate() {
         let child = Command::new(std::env::current_exe()?)
+            .args(std::env::args_os().skip(1))
             .env(WORKER, name)
             .env("RANK", rank.to_string())
             .env("WORLD_SIZE", workers.len().to_string())
