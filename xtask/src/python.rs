@@ -92,7 +92,9 @@ fn interpreter<'a>(sh: &'a Shell, profile: &str) -> Result<Cmd<'a>> {
 
 /// Runs Python with these arguments. Selecting the whole workspace reuses the tests' builds.
 pub(crate) fn run(sh: &Shell, args: &[OsString]) -> Result<()> {
-    cmd!(sh, "cargo build {WORKSPACE...} --all-targets").run()?;
+    // If selected, the macros get other debug settings than in `cargo test`, and all above them is rebuilt.
+    let build = cmd!(sh, "cargo build {WORKSPACE...} --all-targets");
+    build.args(["--exclude", "rpc-macros"]).run()?;
     Ok(interpreter(sh, "debug")?.args(args).run()?)
 }
 
