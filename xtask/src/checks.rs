@@ -5,23 +5,25 @@ use std::env;
 use anyhow::{Result, ensure};
 use xshell::{Cmd, Shell, cmd};
 
-use crate::{WORKSPACE, ecosystem, python, throwaway_secret};
+use crate::{ecosystem, python, throwaway_secret, workspace};
 
 pub(crate) fn lint(sh: &Shell) -> Result<()> {
+    let workspace = &workspace();
     cmd!(sh, "cargo fmt --all --check").run()?;
     ecosystem::stays_optional(sh)?;
     cmd!(
         sh,
-        "cargo clippy {WORKSPACE...} --all-targets -- -D warnings"
+        "cargo clippy {workspace...} --all-targets -- -D warnings"
     )
     .run()?;
-    let doc = cmd!(sh, "cargo doc {WORKSPACE...} --no-deps");
+    let doc = cmd!(sh, "cargo doc {workspace...} --no-deps");
     let users = env::var("RUSTDOCFLAGS").unwrap_or_default();
     Ok(doc.env("RUSTDOCFLAGS", users + " -D warnings").run()?)
 }
 
 pub(crate) fn test(sh: &Shell) -> Result<()> {
-    cmd!(sh, "cargo test {WORKSPACE...}").run()?;
+    let workspace = &workspace();
+    cmd!(sh, "cargo test {workspace...}").run()?;
     python::test(sh)?;
     let models = cmd!(sh, "cargo test --package rpc-core --lib loom");
     let report = show_and_read(in_test_variant(models))?;

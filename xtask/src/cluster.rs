@@ -5,22 +5,23 @@ use std::ffi::OsString;
 use anyhow::Result;
 use xshell::{Shell, cmd};
 
-use crate::{WORKSPACE, python};
+use crate::{python, workspace};
 
 /// Added to the whole workspace, which keeps the dependencies' features and so reuses their builds.
 const FEATURE: &str = "--features=rpc-cluster-tests/cluster";
 
 pub(crate) fn test(sh: &Shell, args: &[OsString]) -> Result<()> {
+    let workspace = &workspace();
     // Linted here, because the `etcd` feature that comes with these tests needs `protoc`.
     cmd!(
         sh,
-        "cargo clippy {WORKSPACE...} {FEATURE} --test cluster -- -D warnings"
+        "cargo clippy {workspace...} {FEATURE} --test cluster -- -D warnings"
     )
     .run()?;
     let pytorch = python::with_pytorch(sh)?;
     let tests = cmd!(
         sh,
-        "cargo test {WORKSPACE...} {FEATURE} --test cluster -- {args...}"
+        "cargo test {workspace...} {FEATURE} --test cluster -- {args...}"
     );
     Ok(tests.env("PYTORCH_BIN", pytorch).run()?)
 }

@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 use xshell::{Shell, cmd};
 
-use crate::{WORKSPACE, throwaway_secret};
+use crate::{throwaway_secret, workspace};
 
 /// dlpark is not among them: the Python package always needs it.
 const OPTIONAL: [&str; 3] = ["candle-core", "ndarray", "safetensors"];
@@ -11,8 +11,9 @@ const OPTIONAL: [&str; 3] = ["candle-core", "ndarray", "safetensors"];
 /// With no arguments, `cargo tree` joins features as `cargo run --example tour` does: those of every crate
 /// in the workspace, with their dev-dependencies. That covers `cargo build` too.
 pub(crate) fn stays_optional(sh: &Shell) -> Result<()> {
+    let workspace = &workspace();
     let default = cmd!(sh, "cargo tree --prefix none").read()?;
-    let tested = cmd!(sh, "cargo tree --prefix none {WORKSPACE...}").read()?;
+    let tested = cmd!(sh, "cargo tree --prefix none {workspace...}").read()?;
     compare(&default, &tested)
 }
 

@@ -17,13 +17,6 @@ use anyhow::Result;
 use clap::Parser;
 use xshell::{Shell, cmd};
 
-/// What the checks build: every crate, and every conversion. With one selection they share their builds.
-const WORKSPACE: [&str; 3] = [
-    "--workspace",
-    "--features",
-    "rpc-core/ndarray,rpc-gpt2/model",
-];
-
 /// Runs the project's checks and its benchmark.
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
@@ -49,6 +42,8 @@ enum Task {
         #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
         args: Vec<OsString>,
     },
+    /// Install PyTorch for the tests now, and not when they first need it
+    Pytorch,
     /// Run Python with PyTorch and a debug build of the package; arguments go to Python
     #[command(disable_help_flag = true)]
     Python {
@@ -84,6 +79,7 @@ fn main() -> Result<()> {
             Ok(cmd!(sh, "cargo run --release --package rpc-bench -- {args...}").run()?)
         }
         Task::BenchPython { args } => python::bench(&sh, &args),
+        Task::Pytorch => python::with_pytorch(&sh).map(drop),
         Task::Python { args } => python::run(&sh, &args),
         Task::GpuMatrix { args } => {
             Ok(cmd!(sh, "cargo run --package rpc-gpu-matrix -- run {args...}").run()?)
@@ -106,6 +102,14 @@ fn forget_own_package() {
             unsafe { std::env::remove_var(&name) };
         }
     }
+}
+
+/// What the checks build: every crate, every conversion, and any features in `XTASK_FEATURES`. With one
+/// selection they share their builds.
+fn workspace() -> [String; 2] {
+    let more = std::env::var("XTASK_FEATURES").unwrap_or_default();
+    let features = format!("--features=rpc-core/ndarray,rpc-gpt2/model,{more}");
+    ["--workspace".to_owned(), features]
 }
 
 fn checkout() -> &'static Path {

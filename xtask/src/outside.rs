@@ -58,6 +58,15 @@ pub(crate) fn check(sh: &Shell) -> Result<()> {
     let install = install.arg("--target-dir").arg(&target);
     install.arg("--root").arg(&root).run()?;
     cmd!(sh, "{root}/bin/tensor-rpc run -n 2 -- true").run()?;
+    let status = cmd!(sh, "{root}/bin/tensor-rpc status etcd://127.0.0.1:1");
+    let refusal = status
+        .envs([throwaway_secret()])
+        .ignore_status()
+        .read_stderr()?;
+    ensure!(
+        refusal.contains("feature"),
+        "built without etcd, the command did not name that feature: {refusal}"
+    );
 
     let environment = front_page.path().join("python");
     cmd!(sh, "python3 -m venv {environment}").run()?;

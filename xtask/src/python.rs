@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use xshell::{Cmd, Shell, cmd};
 
-use crate::{WORKSPACE, target_subfolder, throwaway_secret};
+use crate::{target_subfolder, throwaway_secret, workspace};
 
 const LINTERS: [&str; 2] = ["ruff==0.17.9", "mypy==2.5.0"];
 /// PyPI's torch does not load without its CUDA libraries, so they come too: 5.6 GB in all.
@@ -92,8 +92,9 @@ fn interpreter<'a>(sh: &'a Shell, profile: &str) -> Result<Cmd<'a>> {
 
 /// Runs Python with these arguments. Selecting the whole workspace reuses the tests' builds.
 pub(crate) fn run(sh: &Shell, args: &[OsString]) -> Result<()> {
+    let workspace = &workspace();
     // If selected, the macros get other debug settings than in `cargo test`, and all above them is rebuilt.
-    let build = cmd!(sh, "cargo build {WORKSPACE...} --all-targets");
+    let build = cmd!(sh, "cargo build {workspace...} --all-targets");
     build.args(["--exclude", "rpc-macros"]).run()?;
     Ok(interpreter(sh, "debug")?.args(args).run()?)
 }
