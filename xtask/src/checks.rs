@@ -5,7 +5,8 @@ use std::env;
 use anyhow::{Result, ensure};
 use xshell::{Cmd, Shell, cmd};
 
-use crate::{ecosystem, python, throwaway_secret, workspace};
+use crate::ecosystem::{self, HUB};
+use crate::{python, throwaway_secret, workspace};
 
 pub(crate) fn lint(sh: &Shell) -> Result<()> {
     let workspace = &workspace();
@@ -13,10 +14,10 @@ pub(crate) fn lint(sh: &Shell) -> Result<()> {
     ecosystem::stays_optional(sh)?;
     cmd!(
         sh,
-        "cargo clippy {workspace...} --all-targets -- -D warnings"
+        "cargo clippy {workspace...} {HUB} --all-targets -- -D warnings"
     )
     .run()?;
-    let doc = cmd!(sh, "cargo doc {workspace...} --no-deps");
+    let doc = cmd!(sh, "cargo doc {workspace...} {HUB} --no-deps");
     let users = env::var("RUSTDOCFLAGS").unwrap_or_default();
     Ok(doc.env("RUSTDOCFLAGS", users + " -D warnings").run()?)
 }

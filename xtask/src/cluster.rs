@@ -5,6 +5,7 @@ use std::ffi::OsString;
 use anyhow::Result;
 use xshell::{Shell, cmd};
 
+use crate::ecosystem::HUB;
 use crate::{python, workspace};
 
 /// Added to the whole workspace, which keeps the dependencies' features and so reuses their builds.
@@ -15,7 +16,7 @@ pub(crate) fn test(sh: &Shell, args: &[OsString]) -> Result<()> {
     // Linted here, because the `etcd` feature that comes with these tests needs `protoc`.
     cmd!(
         sh,
-        "cargo clippy {workspace...} {FEATURE} --test cluster -- -D warnings"
+        "cargo clippy {workspace...} {HUB} {FEATURE} --test cluster -- -D warnings"
     )
     .run()?;
     let pytorch = python::with_pytorch(sh)?;

@@ -5,6 +5,9 @@ use xshell::{Shell, cmd};
 
 use crate::{throwaway_secret, workspace};
 
+/// The example's downloads. They are linted, and left out of the tests, whose build they would slow.
+pub(crate) const HUB: &str = "--features=rpc-gpt2/hub";
+
 /// dlpark is not among them: the Python package always needs it.
 const OPTIONAL: [&str; 3] = ["candle-core", "ndarray", "safetensors"];
 
@@ -31,8 +34,6 @@ fn compare(default: &str, tested: &str) -> Result<()> {
 }
 
 pub(crate) fn gpt2(sh: &Shell) -> Result<()> {
-    let hub = ["--package", "rpc-gpt2", "--features", "hub"];
-    cmd!(sh, "cargo clippy {hub...} -- -D warnings").run()?;
     let example = cmd!(sh, "cargo run --release --example pipeline_gpt2");
     Ok(example.envs([throwaway_secret()]).run()?)
 }

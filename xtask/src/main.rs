@@ -58,7 +58,7 @@ enum Task {
     },
     /// Make target/gpu-bundle, which tests and times a GPU host that has no Rust and no network
     GpuBundle,
-    /// Lint the part of pipeline_gpt2 that downloads, and run it on the real model
+    /// Run pipeline_gpt2 on the real model
     Gpt2,
     /// Build as on a system without memfd, and check that the example runs over TCP
     Portable,
