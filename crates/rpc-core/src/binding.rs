@@ -14,6 +14,7 @@ pub use crate::peer::ReferenceCounts;
 pub use crate::wire::Raw;
 
 use crate::call::{self, Handler, Hold, Hub, Mode};
+use crate::wire::MAX_LABEL;
 use crate::{Agent, AgentBuilder, Call, DeviceMap, RRef, ToWorker, WorkerInfo};
 
 /// Serves calls to `name` in every agent of this process. False if a function has that name already.
@@ -48,7 +49,7 @@ pub fn call(function: impl Into<Cow<'static, str>>, arguments: Raw, depth: u16) 
 /// Says what the binding's user has called, for logs, metrics, traces and the group's status.
 #[inline]
 pub fn label(mut call: Call<Raw>, label: &str) -> Call<Raw> {
-    call.options.metadata.set_label(label);
+    call.options.label = Some(label[..label.floor_char_boundary(MAX_LABEL)].into());
     call
 }
 

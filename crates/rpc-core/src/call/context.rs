@@ -66,6 +66,7 @@ impl Deref for Served {
 pub(super) struct Request {
     pub(super) id: u64,
     pub(super) function: &'static str,
+    pub(super) label: Option<Box<str>>,
     pub(super) depth: u16,
     pub(super) metadata: Metadata,
     pub(super) arrived: Moment,
@@ -99,6 +100,7 @@ impl Request {
         Self {
             id: frame.header.call,
             function,
+            label: frame.heading.label.map(Box::from),
             depth: frame.header.depth,
             metadata: std::mem::take(&mut frame.heading.metadata),
             arrived: now,

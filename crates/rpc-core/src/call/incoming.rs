@@ -194,7 +194,7 @@ impl<'a> Intake<'a> {
         let track = session.hub.observer.is_on().then(|| {
             // A subscriber runs under none of the locks that a report needs.
             self.inbox = None;
-            session.track_request(function, &mut request.heading.metadata)
+            session.track_request(function, &mut request.heading)
         });
         let inbox = self.inbox.get_or_insert_with(|| session.peer.inbox.lock());
         // Under the lock, since whoever ends either cancels what the inbox holds afterwards.

@@ -5,23 +5,24 @@ use std::sync::Arc;
 use super::context::Served;
 use super::function::{Entry, Outcome};
 use super::hub::Hub;
+use super::request::Options;
 use super::session::Session;
 use crate::id::WorkerKey;
 use crate::observe::record::Side;
 use crate::observe::{Subject, Track};
-use crate::wire::{Lineage, Metadata};
+use crate::wire::{Heading, Lineage};
 
 /// Not the name that was called, since each name costs a few series of metrics.
 const UNKNOWN: &str = "(unknown)";
 
 impl Hub {
-    /// Begins to watch a call that is about to be made, and tells its callee through `metadata`.
+    /// Begins to watch a call that is about to be made, and tells its callee through its metadata.
     #[cold]
     pub(super) fn track_call(
         &self,
         to: WorkerKey<'_>,
         (function, arguments): (&str, &mut Outcome),
-        metadata: &mut Metadata,
+        options: &mut Options,
         parent: Option<&Served>,
     ) -> Option<Arc<Track>> {
         if self.is_inherited() {
@@ -31,10 +32,10 @@ impl Hub {
         let call = self.observer.number_a_call();
         let root = parent.map_or(call, |parent| parent.root);
         let lineage = Lineage { root, call };
-        metadata.set_lineage(lineage);
+        options.metadata.set_lineage(lineage);
         let subject = Subject {
             side: Side::Caller,
-            function: metadata.label().unwrap_or(function),
+            function: options.label.as_deref().unwrap_or(function),
             peer: self.worker(to).map_or(UNKNOWN, |worker| worker.name()),
             lineage,
             parent: parent.map(|parent| parent.call),
@@ -50,7 +51,9 @@ impl Session {
     pub(super) fn track_request(
         &self,
         function: Option<&Entry>,
-        metadata: &mut Metadata,
+        Heading {
+            label, metadata, ..
+        }: &mut Heading<'_>,
     ) -> Box<Track> {
         let observer = &self.hub.observer;
         let lineage = match metadata.lineage() {
@@ -64,7 +67,7 @@ impl Session {
         metadata.set_lineage(lineage);
         let subject = Subject {
             side: Side::Callee,
-            function: function.map_or(UNKNOWN, |it| metadata.label().unwrap_or(it.name)),
+            function: function.map_or(UNKNOWN, |it| label.unwrap_or(it.name)),
             peer: self.peer.info.name(),
             lineage,
             parent: None,

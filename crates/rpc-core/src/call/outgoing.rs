@@ -96,12 +96,7 @@ impl Hub {
     ) -> Result<(Seat, u64), CallErrorKind> {
         let mut track = None;
         if self.observer.is_on() {
-            track = self.track_call(
-                to,
-                (function, &mut arguments),
-                &mut options.metadata,
-                parent,
-            );
+            track = self.track_call(to, (function, &mut arguments), options, parent);
             slot = slot.tracked(track.clone());
         }
         let started = self.admit_call(to, (function, arguments), options, parent, aim, slot);
@@ -165,6 +160,7 @@ impl Hub {
             target,
             makes: aim.makes,
             name: function.as_bytes(),
+            label: options.label.as_deref(),
             metadata: std::mem::take(&mut options.metadata),
         };
         let terms = Terms {
@@ -182,9 +178,9 @@ impl Hub {
         }
         let bytes = frame.bytes.len() + frame.attached();
         let account = Account::new(header.depth, bytes);
-        let label = heading.metadata.label();
+        let label = options.label.take();
         let sketch = Sketch {
-            function: label.map_or_else(|| function.clone(), |label| label.to_owned().into()),
+            function: label.map_or_else(|| function.clone(), |label| label.into_string().into()),
             since: now,
             parent: parent
                 .filter(|parent| Arc::ptr_eq(&parent.session.hub, self))

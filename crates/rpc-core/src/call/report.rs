@@ -156,7 +156,7 @@ fn report_served(call: &CallContext, now: Moment) -> CallReport {
             number: served.id,
         },
         side: Side::Callee,
-        function: served.metadata.label().unwrap_or(served.function).into(),
+        function: served.label.as_deref().unwrap_or(served.function).into(),
         seconds: now.since(served.arrived).as_secs_f64(),
         stage: match () {
             () if served.has_started.load(Relaxed) => Stage::Running,

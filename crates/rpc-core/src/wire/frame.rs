@@ -14,10 +14,11 @@ use crate::memory::{Buffer, OutOfMemory};
 /// A longer body travels as the frame's last attachment.
 const MAX_INLINE_BODY: usize = 32 << 10;
 const MAX_NAME: usize = 1 << 10;
+pub(crate) const MAX_LABEL: usize = u8::MAX as usize;
 const MAX_METADATA: usize = 16 << 10;
 /// No frame is longer, attachments aside.
 pub(crate) const MAX_FRAME: usize =
-    HEADER + 2 * size_of::<ValueKey>() + MAX_NAME + MAX_METADATA + MAX_INLINE_BODY;
+    HEADER + 2 * size_of::<ValueKey>() + MAX_NAME + 1 + MAX_LABEL + MAX_METADATA + MAX_INLINE_BODY;
 const HEADER: usize = size_of::<Header>();
 
 /// What holds for all messages in one direction of a call.
@@ -36,6 +37,8 @@ pub(crate) struct Heading<'a> {
     pub(crate) target: Option<ValueKey>,
     pub(crate) makes: Option<ValueKey>,
     pub(crate) name: &'a [u8],
+    /// What a binding's user has called, where the name does not say.
+    pub(crate) label: Option<&'a str>,
     pub(crate) metadata: Metadata,
 }
 
@@ -148,6 +151,7 @@ impl Frame {
         header.set(Header::REFERENCES, !carried.is_empty());
         header.set(Header::TARGET, heading.target.is_some());
         header.set(Header::MAKES, heading.makes.is_some());
+        header.set(Header::LABEL, heading.label.is_some());
         let mut body = Body::new(&mut message.0);
         body.plan(map, header.bound(), parcels)?;
         let size = body.len + body.attached;
@@ -172,6 +176,10 @@ impl Frame {
             bytes.extend_from_slice(&key.0.to_le_bytes());
         }
         bytes.extend_from_slice(name);
+        if let Some(label) = heading.label {
+            bytes.push(short_length("the label", label.len(), MAX_LABEL)? as u8);
+            bytes.extend_from_slice(label.as_bytes());
+        }
         bytes.extend_from_slice(&metadata);
         if inline > 0 {
             body.write(bytes, attachments);
@@ -275,6 +283,12 @@ impl<'a> Parsed<'a> {
         };
         let (target, makes) = (key(Header::TARGET)?, key(Header::MAKES)?);
         let name = take(&mut bytes, header.name_len.into())?;
+        let mut label = None;
+        if header.has(Header::LABEL) {
+            let len = take(&mut bytes, 1)?[0];
+            let text = str::from_utf8(take(&mut bytes, len.into())?);
+            label = Some(text.map_err(|_| Malformed("its label is not text"))?);
+        }
         let metadata = Metadata::from_bytes(take(&mut bytes, header.metadata_len.into())?)?;
         Ok(Self {
             header,
@@ -282,6 +296,7 @@ impl<'a> Parsed<'a> {
                 target,
                 makes,
                 name,
+                label,
                 metadata,
             },
             body: bytes,

@@ -67,6 +67,8 @@ impl Header {
     pub(super) const TARGET: u8 = 8;
     /// The key of the value that the call makes follows that.
     pub(super) const MAKES: u8 = 16;
+    /// A label follows the function's name, after its length as one byte.
+    pub(super) const LABEL: u8 = 32;
     /// The message needs more than unpacking.
     pub(crate) const CARGO: u8 = Self::PARCELS | Self::REFERENCES;
 

@@ -11,7 +11,6 @@ use crate::id::{Seat, ValueKey};
 
 /// A call names at most this many of the turns that it is nested in: the latest.
 const MOST_TURNS: usize = 256;
-const LONGEST_LABEL: usize = 200;
 
 /// Most requests have none, and then it costs nothing.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -28,8 +27,6 @@ struct Fields {
     /// The turns on objects that wait for this call.
     turns: Vec<TurnMark>,
     lineage: Option<Lineage>,
-    /// What a binding's user has called, where the function's name does not say.
-    label: Option<Box<str>>,
 }
 
 /// The numbers by which a call that is watched is known on all workers.
@@ -85,15 +82,6 @@ impl Metadata {
 
     pub(crate) fn set_lineage(&mut self, lineage: Lineage) {
         self.edit().lineage = Some(lineage);
-    }
-
-    #[inline]
-    pub(crate) fn label(&self) -> Option<&str> {
-        self.0.as_ref()?.label.as_deref()
-    }
-
-    pub(crate) fn set_label(&mut self, label: &str) {
-        self.edit().label = Some(label[..label.floor_char_boundary(LONGEST_LABEL)].into());
     }
 
     /// Notes the turns that `parent` is nested in, and its own.

@@ -20,7 +20,7 @@ mod strict;
 
 pub use aside::Given;
 pub(crate) use body::{Attachment, MAX_ATTACHMENTS};
-pub(crate) use frame::{Frame, Heading, MAX_FRAME, Parsed, Terms};
+pub(crate) use frame::{Frame, Heading, MAX_FRAME, MAX_LABEL, Parsed, Terms};
 pub(crate) use header::{Header, Kind};
 pub use message::Message;
 pub(crate) use metadata::{Lineage, Metadata, TurnMark};

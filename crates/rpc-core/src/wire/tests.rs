@@ -308,3 +308,20 @@ fn what_is_over_a_limit_is_refused_before_it_is_sent() {
         Some(CallErrorKind::Encode(_))
     ));
 }
+
+#[test]
+fn a_label_travels_beside_the_name_and_must_be_text() {
+    let label = "é".repeat(MAX_LABEL / 2);
+    let heading = Heading {
+        name: b"f",
+        label: Some(&label),
+        ..Heading::default()
+    };
+    let (header, message) = (Header::new(Kind::Request, 0), Message::encode(&()).unwrap());
+    let mut frame = Frame::pack(header, &heading, message, terms(usize::MAX)).unwrap();
+    let parsed = Parsed::new(&frame.bytes).unwrap().heading;
+    assert_eq!((parsed.name, parsed.label), (heading.name, heading.label));
+    // Its length, which then ends inside a character.
+    frame.bytes[size_of::<Header>() + 1] -= 1;
+    assert!(Parsed::new(&frame.bytes).is_err());
+}
