@@ -20,6 +20,7 @@ const ENOUGH_DESCRIPTORS: u64 = 4096;
 /// The default of `TENSOR_RPC_MAX_THREADS`, twice.
 const ENOUGH_THREADS: u64 = 2048;
 const SHORTEST_SECRET: usize = 16;
+const CUDA_VARIABLES: [&str; 2] = ["TENSOR_RPC_CUDA_IPC", "TENSOR_RPC_CUDA_ARENA_SIZE"];
 
 /// What a check has found, unless that would stop a worker.
 enum Finding {
@@ -43,12 +44,7 @@ pub(crate) async fn examine() -> Result<ExitCode> {
         io::Write::write_all(&mut io::stdout(), line.as_bytes())
     };
     report("secret", secret())?;
-    let onlooker = Onlooker::new(None, None);
-    let settings = match (&onlooker, rpc_core::log_to_stderr()) {
-        (Err(error @ JoinError::Setting { .. }), _) => Err(anyhow!("{error}")),
-        (_, Err(error)) => Err(error.into()),
-        _ => Ok(Fine("every variable that is set can be read".to_owned())),
-    };
+    let settings = variables();
     let can_join = settings.is_ok();
     report("variables", settings)?;
     if can_join {
@@ -56,7 +52,7 @@ pub(crate) async fn examine() -> Result<ExitCode> {
         report("TCP", tcp().await)?;
     }
     report("host name", host_name())?;
-    if let Ok(onlooker) = onlooker {
+    if let Ok(onlooker) = Onlooker::new(None, None) {
         report("store", store(&onlooker).await)?;
     }
     report(
@@ -97,6 +93,17 @@ fn secret() -> Result<Finding> {
     })
 }
 
+fn variables() -> Result<Finding> {
+    let mut unknown = rpc_core::inspect::check_variables()?;
+    unknown.retain(|name| !CUDA_VARIABLES.contains(&&**name));
+    Ok(match unknown.join(", ") {
+        none if none.is_empty() => Fine("every variable that is set can be read".to_owned()),
+        names => Advice(format!(
+            "nothing reads {names}: check the spelling in docs/settings.md"
+        )),
+    })
+}
+
 #[function(name = "doctor.echo")]
 async fn echo(x: Tensor) -> Tensor {
     x
@@ -114,7 +121,10 @@ async fn try_link(transport: Transport) -> Result<Agent> {
             .store(store.clone())
             .secret(secret.clone())
             .trace("");
-        let builder = builder.device_maps(Default::default()).devices([]);
+        let builder = builder
+            .device_maps(Default::default())
+            .devices([])
+            .max_message_size(1 << 20);
         // Both would take a port that the variable gives, and the address that it advertises is not theirs.
         let builder = match (transport, rank) {
             (Transport::Tcp, 0) => builder,

@@ -44,7 +44,7 @@ async fn main() -> ExitCode {
 }
 
 async fn obey(command: Command) -> Result<ExitCode> {
-    // The doctor reports a bad level among the rest.
+    // The doctor reports a bad level among the rest, and has its own words for what would be logged.
     if !matches!(command, Command::Doctor) {
         rpc_core::log_to_stderr()?;
     }

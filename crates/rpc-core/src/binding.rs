@@ -53,6 +53,18 @@ pub fn label(mut call: Call<Raw>, label: &str) -> Call<Raw> {
     call
 }
 
+/// Has the call spend credit apart from others, so that it holds none up however long its answer takes.
+/// Its handler must make no calls.
+pub fn apart(mut call: Call<Raw>) -> Call<Raw> {
+    call.options.is_apart = true;
+    call
+}
+
+/// Shows the worker as shutting down, for a binding that waits for the group before the agent does.
+pub fn note_shutdown(agent: &Agent) {
+    agent.hub().has_arrived.store(true, SeqCst);
+}
+
 /// Lets a socket read the call's foreign tensors in place, after the call has been made. The caller must
 /// leave them alone until the call has ended, and their owners may be dropped on any thread.
 pub fn lend(mut call: Call<Raw>) -> Call<Raw> {

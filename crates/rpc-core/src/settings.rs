@@ -134,8 +134,8 @@ macro_rules! declare {
             }
         }
 
-        #[cfg(test)]
-        const VARIABLES: &[(&str, &str)] = &[$((stringify!($name), $variable)),*];
+        /// Each setting's method and variable.
+        pub(crate) const VARIABLES: &[(&str, &str)] = &[$((stringify!($name), $variable)),*];
     };
 }
 with_settings!(declare);

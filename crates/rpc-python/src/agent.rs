@@ -283,8 +283,8 @@ impl Agent {
         let callee = intern!(py, "backward").clone().into_any();
         let request = Request::native(&self.0, CLAIM, callee, gradients::claim(pass, number));
         Ok(request.defer(|call| match map {
-            Some(map) => agent.call(&to, call.device_map(map)),
-            None => agent.call(&to, call),
+            Some(map) => agent.call(&to, binding::apart(call).device_map(map)),
+            None => agent.call(&to, binding::apart(call)),
         }))
     }
 
@@ -322,6 +322,10 @@ impl Agent {
             gathered.set_item(name, codec::decode(py, &self.0, raw, Dialect::Python)?)?;
         }
         Ok((gathered, (sending + start.elapsed()).as_secs_f64()))
+    }
+
+    fn note_shutdown(&self) {
+        binding::note_shutdown(&self.0.agent);
     }
 
     /// Serves until the group is done.

@@ -5,6 +5,7 @@
 //! each crossing takes one frame, from one engine's thread straight to the other's.
 
 use std::sync::{Arc, Weak};
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use pyo3::prelude::*;
@@ -17,6 +18,9 @@ use crate::interpreter::{self, python};
 use crate::tensor::on_own_streams;
 use crate::worker::Worker;
 
+/// How long a claim waits for its pass to be started by that pass's leader.
+const GRACE: Duration = Duration::from_millis(100);
+
 /// A context, and a pass in it.
 pub(crate) type PassKey = [u64; 2];
 /// A message's sender, and its number there.
@@ -28,6 +32,7 @@ pub(crate) struct Desks(Mutex<FxHashMap<PassKey, Weak<Mutex<Trays>>>>);
 
 #[derive(Default)]
 struct Trays {
+    has_started: bool,
     claims: FxHashMap<MessageKey, Duty>,
     /// Gradients that came before their claim.
     ready: FxHashMap<MessageKey, Gradients>,
@@ -60,6 +65,11 @@ impl Desk {
 
 #[pymethods]
 impl Desk {
+    /// True for the one thread that is to run the pass.
+    fn start(&self) -> bool {
+        !std::mem::replace(&mut self.trays.lock().has_started, true)
+    }
+
     fn offer(&self, py: Python<'_>, message: MessageKey, by_index: Py<PyAny>, marks: Py<PyAny>) {
         let (gradients, mut trays) = (Gradients { by_index, marks }, self.trays.lock());
         if let Some(claim) = trays.claims.remove(&message) {
@@ -124,6 +134,30 @@ pub(crate) fn serve_claim(worker: &Worker, mut claim: Duty, raw: &Raw) {
         claim.reply(why);
     } else {
         claim.postpone();
+        if !trays.has_started && trays.claims.is_empty() {
+            tokio::spawn(start_if_forgotten(
+                [context, pass],
+                desk.unwrap_or_default(),
+            ));
+        }
         trays.claims.insert(message, claim);
+    }
+}
+
+/// The leader's order to run the pass may have been refused, or the leader may have died before giving it.
+async fn start_if_forgotten([context, pass]: PassKey, trays: Weak<Mutex<Trays>>) {
+    tokio::time::sleep(GRACE).await;
+    if trays
+        .upgrade()
+        .is_some_and(|trays| !trays.lock().has_started)
+    {
+        tokio::task::spawn_blocking(move || {
+            interpreter::attach(|py| {
+                let run = python!(py, "tensor_rpc.autograd._backward", "run_unordered");
+                if let Err(error) = run.and_then(|run| interpreter::call(run, (context, pass))) {
+                    error.write_unraisable(py, None);
+                }
+            })
+        });
     }
 }

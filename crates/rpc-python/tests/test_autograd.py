@@ -365,3 +365,30 @@ def test_an_error_reaches_the_caller_while_other_workers_are_stuck():
             autograd.backward(context, roots)
     for to in 1, 3:
         rpc.rpc_sync(to, open_gate)
+
+
+def lose_the_order(*_):
+    raise RuntimeError("the order is lost")
+
+
+@group()
+def test_a_pass_ends_though_the_order_to_run_it_fails():
+    autograd._backward._run = lose_the_order
+    with autograd.context() as context, pytest.raises(RuntimeError, match="the order is lost"):
+        autograd.backward(context, [echo(WEIGHTS[0]).sum()])
+
+
+def test_a_hook_can_call_while_more_claims_wait_than_the_window_holds(monkeypatch):
+    monkeypatch.setenv("TENSOR_RPC_CALL_WINDOW", "8KiB")
+
+    @group()
+    def run():
+        with autograd.context() as context:
+            y = WEIGHTS[0]
+            for _ in range(50):
+                y = echo(y)
+            y.register_hook(lambda gradient: gradient * rpc.rpc_sync("w1", abs, (-2,), timeout=10))
+            autograd.backward(context, [y.sum()])
+            assert autograd.get_gradients(context)[WEIGHTS[0]].tolist() == [2, 2, 2]
+
+    run()

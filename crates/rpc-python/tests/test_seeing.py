@@ -1,11 +1,14 @@
 """Calls in torch's profiler, in log lines and in traces."""
 
+import ctypes
+import json
+import subprocess
 import time
 
 import pytest
 import tensor_rpc as rpc
 import torch
-from harness import group, identity, python, until, write_script
+from harness import group, identity, python, rust_program, until, write_script
 
 
 def nap(seconds):
@@ -44,6 +47,24 @@ def test_handlers_show_in_a_profile_of_all_threads():
     with torch.profiler.profile(experimental_config=config) as profile:
         rpc.rpc_sync("w0", nap, (0.05,))
     assert ranges(profile)["rpc_handler#nap"] >= 0.05
+
+
+def hold_the_gil(seconds):
+    ctypes.PyDLL(None).sleep(seconds)
+
+
+@group()
+def test_status_names_a_call_that_holds_the_gil_and_a_worker_that_shuts_down():
+    def server():
+        command = [rust_program("../tensor-rpc"), "status", "--json"]
+        (workers,) = json.loads(subprocess.check_output(command))["groups"]
+        return workers[1]
+
+    until(lambda: server()["is_shutting_down"])
+    future = rpc.rpc_async("w1", hold_the_gil, (3,))
+    stages = {call["function"]: call["stage"] for call in server()["calls"]}
+    assert "test_seeing:hold_the_gil" in stages and not future.done()
+    future.wait()
 
 
 SCRIPT = """

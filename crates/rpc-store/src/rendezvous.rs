@@ -100,9 +100,17 @@ impl Rendezvous {
         let (host, port) = match &self.url {
             StoreUrl::Env => self.master()?,
             StoreUrl::Tcp { host, port } => (&**host, *port),
-            // Opening it would make it.
-            StoreUrl::File { path } if let Err(cause) = path.metadata() => {
-                let (path, cause) = (path.display().to_string(), cause.to_string());
+            // Its only user would make it, empty it or delete it.
+            StoreUrl::File { path }
+                if let unused @ (Ok(false) | Err(_)) = crate::file::is_in_use(path) =>
+            {
+                let cause = unused.map_or_else(
+                    |error| error.to_string(),
+                    |_| "no worker has it open".to_owned(),
+                );
+                let cause =
+                    format!("{cause}. A Python group's file has .tensor-rpc after its path");
+                let path = path.display().to_string();
                 return Err(StoreError::File { path, cause });
             }
             _ => return self.open(trust).await,

@@ -1,6 +1,6 @@
 //! A group's oldest calls, each above the nested calls that it waits for.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 
 use rpc_core::inspect::{CallName, CallReport, Report, Side, Stage};
 
@@ -9,6 +9,9 @@ use crate::text::{table, time};
 const MOST_OUTERMOST: usize = 10;
 /// For each of those.
 const MOST_ROWS: usize = 12;
+
+/// By the call that they are nested in, if that is known, and oldest first.
+type Nested<'a> = HashMap<Option<&'a CallName>, Vec<&'a CallReport>>;
 
 /// What a call's two workers say of it, together.
 fn merge(known: &mut CallReport, other: &CallReport) {
@@ -29,7 +32,7 @@ pub(super) fn oldest(reports: &[(&str, &Report)]) -> String {
     }
     let mut calls: Vec<_> = by_name.values().collect();
     calls.sort_by(|a, b| b.seconds.total_cmp(&a.seconds));
-    let mut nested = HashMap::<_, Vec<_>>::new();
+    let mut nested = Nested::new();
     for call in calls {
         let parent = call
             .nested_in
@@ -37,35 +40,56 @@ pub(super) fn oldest(reports: &[(&str, &Report)]) -> String {
             .filter(|it| by_name.contains_key(it));
         nested.entry(parent).or_default().push(call);
     }
-    let nested_in = |parent| nested.get(&parent).map_or(&[][..], Vec::as_slice);
 
-    let mut rows = Vec::new();
-    for outermost in nested_in(None).iter().take(MOST_OUTERMOST) {
-        let (mut left, last) = (vec![(0, *outermost)], rows.len() + MOST_ROWS);
-        while let Some((depth, call)) = left.pop_if(|_| rows.len() < last) {
-            let inner = nested_in(Some(&call.name));
-            let branch = if depth == 0 { "" } else { "└ " };
+    let (mut rows, mut shown) = (Vec::new(), 0);
+    for outermost in alike_in(None, &nested).into_iter().take(MOST_OUTERMOST) {
+        let (mut left, last) = (vec![(0, outermost)], rows.len() + MOST_ROWS);
+        while let Some((depth, alike)) = left.pop_if(|_| rows.len() < last) {
+            let (call, branch) = (alike[0], if depth == 0 { "" } else { "└ " });
+            let callers: BTreeSet<_> = alike.iter().map(|it| &it.name.caller).collect();
             rows.push([
                 format!("{branch:>width$}{}", call.function, width = 2 * depth),
-                call.name.caller.clone(),
+                alike.len().to_string(),
+                match callers.len() {
+                    1 => call.name.caller.clone(),
+                    count => format!("{} and {} more", call.name.caller, count - 1),
+                },
                 call.name.callee.clone(),
                 time(call.seconds),
-                state(call, inner),
+                state(call, &nested),
             ]);
-            left.extend(inner.iter().rev().map(|&call| (depth + 1, call)));
+            shown += alike.len();
+            let inner = alike_in(Some(&call.name), &nested).into_iter();
+            left.extend(inner.rev().map(|alike| (depth + 1, alike)));
         }
     }
     let awaited: usize = reports.iter().map(|(_, it)| it.load.calls_awaited).sum();
-    let more = match awaited.saturating_sub(rows.len()) {
+    let more = match awaited.saturating_sub(shown) {
         0 if rows.is_empty() => "No call is in flight.\n\n".to_owned(),
         0 => String::new(),
         more => format!("{more} more calls are in flight.\n\n"),
     };
-    table(["oldest calls", "from", "to", "age", "state"], rows) + &more
+    table(
+        ["oldest calls", "count", "from", "to", "age", "state"],
+        rows,
+    ) + &more
 }
 
-fn state(call: &CallReport, nested: &[&CallReport]) -> String {
-    let mut callees: Vec<_> = nested.iter().map(|call| &*call.name.callee).collect();
+/// The calls in `parent`. Those to one function and worker that are in one state share a row.
+fn alike_in<'a>(parent: Option<&'a CallName>, nested: &Nested<'a>) -> Vec<Vec<&'a CallReport>> {
+    let (mut rows, mut places) = (Vec::new(), HashMap::new());
+    for &call in nested.get(&parent).into_iter().flatten() {
+        let likeness = (&call.function, &call.name.callee, state(call, nested));
+        let place = *places.entry(likeness).or_insert(rows.len());
+        rows.resize_with(rows.len().max(place + 1), Vec::new);
+        rows[place].push(call);
+    }
+    rows
+}
+
+fn state<'a>(call: &'a CallReport, nested: &Nested<'a>) -> String {
+    let inner = nested.get(&Some(&call.name)).into_iter().flatten();
+    let mut callees: Vec<_> = inner.map(|call| &*call.name.callee).collect();
     callees.sort_unstable();
     callees.dedup();
     let state = match call.stage {

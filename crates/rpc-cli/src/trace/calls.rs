@@ -27,7 +27,7 @@ pub(super) struct Half {
     pub(super) parent: Option<u64>,
     pub(super) tensors: String,
     pub(super) error: Option<String>,
-    /// If it has not ended, this lasts as long as the trace.
+    /// If it has not ended, this lasts as long as its worker is known to have run.
     pub(super) time: Range<i64>,
     pub(super) has_ended: bool,
     was_queued: bool,
@@ -44,7 +44,11 @@ pub(super) struct Call {
 }
 
 #[derive(Default)]
-pub(super) struct Calls(HashMap<u64, Call>);
+pub(super) struct Calls {
+    by_number: HashMap<u64, Call>,
+    /// By worker: when it was last known to run.
+    last_seen: HashMap<usize, i64>,
+}
 
 impl Half {
     /// For the caller: when it left, if it did.
@@ -56,8 +60,12 @@ impl Half {
 impl Calls {
     /// `joined` is when that worker joined.
     pub(super) fn add(&mut self, worker: usize, joined: u64, event: Event) {
+        // The bound keeps sums of the times in a damaged file from overflowing.
+        let at = joined.saturating_add(event.at).min(1 << 62) as i64;
+        let last_seen = self.last_seen.entry(worker).or_default();
+        *last_seen = at.max(*last_seen);
         let (number, caller, callee) = (event.call, None, None);
-        let call = self.0.entry(number).or_insert(Call {
+        let call = self.by_number.entry(number).or_insert(Call {
             number,
             caller,
             callee,
@@ -66,8 +74,6 @@ impl Calls {
             Side::Caller => &mut call.caller,
             Side::Callee => &mut call.callee,
         };
-        // The bound keeps sums of the times in a damaged file from overflowing.
-        let at = joined.saturating_add(event.at).min(1 << 62) as i64;
         match (event.step, half) {
             (
                 Step::Began {
@@ -89,8 +95,8 @@ impl Calls {
                     ..Half::default()
                 });
             }
-            // Its start was dropped, as the disk was too slow.
-            (_, None) => {}
+            // The start of a call may have been dropped, as the disk was too slow.
+            (Step::Alive, _) | (_, None) => {}
             (Step::Queued, Some(half)) => half.was_queued = true,
             (Step::Sent | Step::Received, Some(half)) => half.passed = Some(at),
             (Step::Started, Some(half)) => half.started = Some(at),
@@ -104,7 +110,7 @@ impl Calls {
     /// The calls in the order of their starts, on one clock that starts with the first.
     pub(super) fn finish(self, workers: usize) -> Vec<Call> {
         let has_half = |call: &Call| call.halves().next().is_some();
-        let mut calls: Vec<_> = self.0.into_values().filter(has_half).collect();
+        let mut calls: Vec<_> = self.by_number.into_values().filter(has_half).collect();
         let mut clocks = Clocks::new(workers);
         for (caller, callee) in calls.iter().filter_map(Call::both) {
             let sent = caller.sent().unwrap_or(caller.time.start);
@@ -123,22 +129,16 @@ impl Calls {
             .map(|it| it.time.start + shifts[it.worker])
             .min()
             .unwrap_or(0);
-        let last = halves()
-            .map(|it| it.time.end + shifts[it.worker])
-            .max()
-            .unwrap_or(0);
-        // With room to show a call that began last of all, and never ended.
-        let end = (last - first) + (last - first) / 10 + 1_000_000;
         for half in calls
             .iter_mut()
             .flat_map(|it| it.caller.iter_mut().chain(&mut it.callee))
         {
+            if !half.has_ended {
+                half.time.end = self.last_seen[&half.worker];
+            }
             let times = [&mut half.time.start, &mut half.time.end].into_iter();
             for time in times.chain(&mut half.passed).chain(&mut half.started) {
                 *time += shifts[half.worker] - first;
-            }
-            if !half.has_ended {
-                half.time.end = end;
             }
         }
         calls.sort_by_key(|call| (call.outer().time.start, call.number));
@@ -163,6 +163,10 @@ impl Call {
 
     pub(super) fn function(&self) -> &str {
         &self.outer().function
+    }
+
+    pub(super) fn has_ended(&self) -> bool {
+        self.outer().has_ended
     }
 
     pub(super) fn error(&self) -> Option<&str> {

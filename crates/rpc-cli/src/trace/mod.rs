@@ -93,28 +93,46 @@ fn find(Options { folder, all, .. }: &Options) -> Result<Vec<(Heading, PathBuf)>
     Ok(files)
 }
 
-/// The mean times of the functions that took longest in all.
+#[derive(Default)]
+struct Tally {
+    ended: u32,
+    failed: u32,
+    unfinished: u32,
+    /// Of the calls that have ended, by phase.
+    nanoseconds: [i64; 3],
+}
+
+/// The mean times of the functions that have unfinished calls, and of those that took longest in all.
 fn summary(calls: &[Call]) -> String {
-    let mut functions = BTreeMap::<&str, (usize, usize, [i64; 3])>::new();
+    let mut functions = BTreeMap::<&str, Tally>::new();
     for call in calls {
-        let (count, failed, totals) = functions.entry(call.function()).or_default();
-        (*count, *failed) = (*count + 1, *failed + usize::from(call.error().is_some()));
-        for (total, phase) in totals
-            .iter_mut()
-            .zip([Phase::Queue, Phase::Transfer, Phase::Handler])
-        {
-            *total += call.time_in(phase);
+        let tally = functions.entry(call.function()).or_default();
+        if !call.has_ended() {
+            tally.unfinished += 1;
+            continue;
+        }
+        tally.ended += 1;
+        tally.failed += u32::from(call.error().is_some());
+        let phases = [Phase::Queue, Phase::Transfer, Phase::Handler];
+        for (total, phase) in tally.nanoseconds.iter_mut().zip(phases) {
+            *total = total.saturating_add(call.time_in(phase));
         }
     }
     let mut functions: Vec<_> = functions.into_iter().collect();
-    functions.sort_by_key(|(_, (.., totals))| -totals.iter().sum::<i64>());
-    let row = |(function, (count, failed, totals)): (&str, (usize, usize, [i64; 3]))| {
-        let [queue, transfer, handler] =
-            totals.map(|total| time(total as f64 / 1e9 / count as f64));
+    let total = |tally: &Tally| tally.nanoseconds.into_iter().fold(0, i64::saturating_add);
+    functions.sort_by_key(|(_, tally)| (tally.unfinished == 0, -total(tally)));
+    let row = |(function, tally): (&str, Tally)| {
+        let [queue, transfer, handler] = tally.nanoseconds.map(|total| match tally.ended {
+            0 => String::new(),
+            count => time(total as f64 / 1e9 / f64::from(count)),
+        });
+        let [ended, failed, unfinished] =
+            [tally.ended, tally.failed, tally.unfinished].map(|it| it.to_string());
         [
             function.into(),
-            count.to_string(),
-            failed.to_string(),
+            ended,
+            failed,
+            unfinished,
             queue,
             transfer,
             handler,
@@ -122,8 +140,9 @@ fn summary(calls: &[Call]) -> String {
     };
     let heads = [
         "function",
-        "calls",
+        "ended",
         "failed",
+        "unfinished",
         "mean queue",
         "transfer",
         "handler",

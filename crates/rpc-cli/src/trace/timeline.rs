@@ -99,12 +99,17 @@ impl<W: Write> Events<W> {
             .as_ref()
             .map(|it| &it.tensors)
             .filter(|it| !it.is_empty());
-        for (key, text) in [("tensors", tensors), ("error", half.error.as_ref())] {
+        // A Python exception comes back as a result, so only its callee has recorded it.
+        let error = half
+            .error
+            .as_deref()
+            .or(call.error().filter(|_| side == Side::Caller));
+        for (key, text) in [("tensors", tensors.map(String::as_str)), ("error", error)] {
             if let Some(text) = text {
-                args[key] = text.clone().into();
+                args[key] = text.into();
             }
         }
-        let remark = match (half.has_ended, &half.error) {
+        let remark = match (half.has_ended, error) {
             (false, _) => " (unfinished)",
             (_, Some(_)) => " (failed)",
             _ => "",

@@ -60,6 +60,24 @@ fn each_fault_comes_with_its_fix() {
             ["FAIL", &taken, "TENSOR_RPC_BIND"],
         ),
         (
+            "TENSOR_RPC_TRACE",
+            "/dev/null/x",
+            1,
+            ["FAIL", "TENSOR_RPC_TRACE", "folder"],
+        ),
+        (
+            "TENSOR_RPC_TRANSPORT",
+            "tcp",
+            0,
+            ["note", "TENSOR_RPC_TRANSPORT", "spelling"],
+        ),
+        (
+            "TENSOR_RPC_MAX_MESSAGE_SIZE",
+            "64KiB",
+            0,
+            ["ok", "TCP", "a call went"],
+        ),
+        (
             "MASTER_ADDR",
             "127.0.0.1",
             1,

@@ -214,7 +214,36 @@ fn a_report_of_many_calls_has_the_oldest() {
         let _later: Vec<_> = (0..5000).map(later).collect();
         let text = printed(&mut beside(&["status"])).1;
         assert_has(&text, &["hang", "runs"]);
-        assert_has(&text, &["4991 more calls"]);
+        assert_has(&text, &["nap", "waits for a handler thread"]);
+        assert_has(&text, &["more calls are in flight"]);
+        let report = &json(&[])["groups"][0][0];
+        assert_eq!(report["load"]["calls_awaited"], 5001);
+        assert_eq!(report["calls"].as_array().unwrap().len(), 200);
+    });
+}
+
+#[test]
+fn calls_that_are_alike_share_a_row_and_a_link_that_was_never_tried_has_its_reason() {
+    scenario(async {
+        let master = reserve_port();
+        let start = |name, rank| {
+            Worker::named(name)
+                .ranked(rank, 3, master)
+                .set("TENSOR_RPC_TRANSPORTS", "tcp")
+                .spawn()
+        };
+        let workers = [start("a", 0), start("b", 1), start("c", 2)];
+        for worker in &workers {
+            worker.joined().await.unwrap();
+        }
+        let calls = [1, 2].map(|from| workers[from].call("a", "hang_on", ""));
+        tokio::select! {
+            _ = futures::future::join_all(calls) => panic!("they have ended"),
+            () = event::seen_times("hanging", 2) => {}
+        }
+        let text = printed(&mut beside(&["status", &master.to_string()])).1;
+        assert_has(&text, &["hang_on", "2", "and 1 more", "a", "runs"]);
+        assert_has(&text, &["a", "tcp", "b c", "shm:", "TENSOR_RPC_TRANSPORTS"]);
     });
 }
 
@@ -232,5 +261,15 @@ fn a_store_that_is_not_there_is_named() {
             assert!(matches!(code, Some(1 | 2)) && text.contains(word), "{text}");
         }
         assert_eq!(std::fs::read_dir(folder.path()).unwrap().count(), 0);
+        std::fs::write(&file, "").unwrap();
+        assert_has(
+            &printed(&mut beside(&["status", &format!("file://{file}")])).1,
+            &["no worker has it open"],
+        );
+        assert!(std::fs::exists(&file).unwrap());
+        assert_has(
+            &printed(&mut beside(&["status", "--group", "job"])).1,
+            &["no store is known"],
+        );
     });
 }

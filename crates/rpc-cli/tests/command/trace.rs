@@ -137,6 +137,12 @@ fn a_killed_worker_leaves_its_unfinished_calls_and_only_the_latest_run_is_merged
         event::seen("hanging").await;
         let is_shown = |side| slices(&merge(folder, &[]).1, side, "hang (unfinished)").len() == 1;
         until("the records", || is_shown("caller") && is_shown("callee")).await;
+        let lasted = || span(slices(&merge(folder, &[]).1, "callee", "hang (unfinished)")[0]);
+        until(
+            "a second of it",
+            || matches!(lasted(), (start, end) if end - start > 1e6),
+        )
+        .await;
         group.process("server").kill();
         assert!(is_shown("callee"));
 

@@ -35,3 +35,10 @@ pub(crate) fn hang() {
         std::thread::park();
     }
 }
+
+/// For the test kit's workers, which call with one text.
+#[function]
+async fn hang_on(_text: String) {
+    event::record("hanging");
+    std::future::pending().await
+}

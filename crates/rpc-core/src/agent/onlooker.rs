@@ -34,6 +34,9 @@ pub enum StatusError {
     /// The store has workers, and they have another secret.
     #[error("the workers of that store have a different secret: set TENSOR_RPC_SECRET to theirs")]
     WrongSecret,
+    /// A group was named, or `env://`, and no variable says where its store is.
+    #[error("no store is known: name the group's, or set MASTER_ADDR and MASTER_PORT")]
+    NoStore,
     /// The store has no workers.
     #[error("that store has no group; if the group has a name, give that too")]
     EmptyStore,
@@ -60,14 +63,16 @@ pub enum StatusError {
 pub struct Onlooker {
     settings: Settings,
     secret: Secret,
+    /// Whether these were given, and do not only stand in variables.
     has_store: bool,
+    has_name: bool,
 }
 
 impl Onlooker {
     /// With no `store` it looks among this host's workers, and then on the store of the variables.
     /// `group` is the name of a group that has one.
     pub fn new(store: Option<StoreUrl>, group: Option<String>) -> Result<Self, JoinError> {
-        let has_store = store.is_some();
+        let (has_store, has_name) = (store.is_some(), group.is_some());
         let overrides = Overrides {
             store_url: store,
             group,
@@ -78,14 +83,19 @@ impl Onlooker {
             settings: overrides.resolve(std::env::var_os)?,
             secret: Secret::load()?,
             has_store,
+            has_name,
         })
     }
 
     /// Asks every worker that it finds. One that does not answer within 3 s counts as silent.
     pub async fn look(&self) -> Result<Status, StatusError> {
         // Only its store knows a group by its name.
-        if self.has_store || self.knows_store() && !self.settings.group.is_empty() {
-            return self.ask_store().await;
+        if self.has_store || self.has_name || self.knows_store() && !self.settings.group.is_empty()
+        {
+            return self
+                .look_at_store()
+                .await
+                .unwrap_or(Err(StatusError::NoStore));
         }
         let (here, mut status) = (workers_on_this_host(&self.secret)?, Status::default());
         let has_workers = !here.is_empty();

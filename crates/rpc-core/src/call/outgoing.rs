@@ -144,6 +144,9 @@ impl Hub {
             }
             options.metadata.inherit(&parent.metadata);
         }
+        if options.is_apart {
+            header.depth = DEPTHS_OF_ORPHANS;
+        }
         header.set(Header::DETACHED, runs_on);
         let deadline = match options.timeout {
             _ if options.detached => Moment::NEVER,

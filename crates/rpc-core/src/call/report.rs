@@ -6,8 +6,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::hub::{Hub, Peer};
 use super::{CallContext, DevicePath, LinkStatus};
 use crate::clock::Moment;
-use crate::id::{Seat, WorkerKey};
-use crate::link::Visitor;
+use crate::id::{Seat, Transport, WorkerKey};
+use crate::link::{NOT_OFFERED, Visitor};
 use crate::memory;
 use crate::observe::Load;
 use crate::observe::record::Side;
@@ -168,7 +168,18 @@ fn report_served(call: &CallContext, now: Moment) -> CallReport {
     }
 }
 
-fn in_words(link: LinkStatus) -> Link {
+fn in_words(mut link: LinkStatus) -> Link {
+    // The worker that dials does not even try those that its own setting leaves out.
+    let faster: &[_] = match link.transport {
+        Transport::Local | Transport::SharedMemory => &[],
+        Transport::Tcp | Transport::Custom(_) => &[Transport::SharedMemory],
+        Transport::Grpc => &[Transport::SharedMemory, Transport::Tcp],
+    };
+    for &kind in faster {
+        if link.fallbacks.iter().all(|(tried, _)| *tried != kind) {
+            link.fallbacks.push((kind, NOT_OFFERED.to_owned()));
+        }
+    }
     let path = |DevicePath {
                     source,
                     target,

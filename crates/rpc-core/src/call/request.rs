@@ -34,6 +34,8 @@ pub(crate) struct Options {
     pub(crate) depth: u16,
     /// See [`crate::binding::lend`].
     pub(crate) lends: bool,
+    /// See [`crate::binding::apart`].
+    pub(crate) is_apart: bool,
     /// See [`crate::binding::label`].
     pub(crate) label: Option<Box<str>>,
     pub(crate) metadata: Metadata,

@@ -18,6 +18,7 @@ use crate::id::{Seat, Transport};
 
 /// The offer carries why each better transport failed, and a carrier's error may be of any length.
 const MAX_REASON: usize = 512;
+pub(crate) const NOT_OFFERED: &str = "the two workers do not both offer it (TENSOR_RPC_TRANSPORTS)";
 
 #[derive(Debug)]
 pub(crate) enum DialError {
@@ -132,10 +133,9 @@ impl Endpoint {
                 Ok(Some(opened)) => return Ok((opened, dial.offer)),
                 Ok(None) if transport == Transport::Local => continue,
                 Ok(None) => {
-                    let reason = "the two workers do not both offer it (TENSOR_RPC_TRANSPORTS)";
                     dial.offer
                         .skipped
-                        .insert(transport.to_string(), reason.to_owned());
+                        .insert(transport.to_string(), NOT_OFFERED.to_owned());
                     continue;
                 }
                 Err(error) => error,

@@ -35,7 +35,7 @@ use std::sync::Arc;
 
 pub(crate) use bell::{Bell, Listener as BellListener, Tower};
 pub use carrier::{ByteStream, Carrier, Listening};
-pub(crate) use dial::DialError;
+pub(crate) use dial::{DialError, NOT_OFFERED};
 pub(crate) use endpoint::{Contact, Endpoint};
 pub(crate) use handoff::Handoff;
 pub(crate) use handshake::{NEWS, Offer, Verdict};

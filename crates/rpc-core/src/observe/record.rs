@@ -70,6 +70,8 @@ pub enum Step {
     Started,
     /// Its outcome has come or, for the callee, is ready to leave. This is its error, if it failed.
     Ended(Option<String>),
+    /// The worker still runs. This is of no call, and comes twice a second.
+    Alive,
 }
 
 /// The events of one file. One that was cut short, as by a crash, has those that are whole.

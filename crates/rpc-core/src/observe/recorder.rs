@@ -17,6 +17,8 @@ use crate::id::WorkerInfo;
 
 /// A worker that is killed loses at most this much of its past.
 const PERIOD: Duration = Duration::from_millis(100);
+/// Signs of life show how long a call that never ends has lasted.
+const PERIODS_PER_SIGN: u64 = 5;
 /// Events are dropped once this many bytes wait for the disk.
 const BACKLOG: usize = 64 << 20;
 
@@ -30,6 +32,7 @@ pub(crate) fn check_folder(folder: &Path) -> Result<(), JoinError> {
         })
 }
 
+#[derive(Clone)]
 pub(super) struct Recorder {
     joined: Moment,
     shared: Arc<Shared>,
@@ -63,19 +66,26 @@ impl Recorder {
             file: Mutex::new(Some(file)),
             unwritten: Mutex::default(),
         });
-        let (writer, span) = (shared.clone(), tracing::Span::current());
+        let recorder = Self { joined, shared };
+        let (writer, span) = (recorder.clone(), tracing::Span::current());
         let work = move || {
-            let (_entered, mut is_last) = (span.enter(), false);
-            while !is_last {
+            let _entered = span.enter();
+            for period in 1.. {
                 thread::sleep(PERIOD);
-                is_last = Arc::strong_count(&writer) == 1;
+                let is_last = Arc::strong_count(&writer.shared) == 1;
+                if period % PERIODS_PER_SIGN == 0 && !is_last {
+                    writer.note(Moment::now(), 0, Side::Callee, Step::Alive);
+                }
                 writer.flush();
+                if is_last {
+                    return;
+                }
             }
         };
         thread::Builder::new()
             .name("rpc-trace".to_owned())
             .spawn(work)?;
-        Ok(Self { joined, shared })
+        Ok(recorder)
     }
 
     pub(super) fn note(&self, at: Moment, call: u64, side: Side, step: Step) {

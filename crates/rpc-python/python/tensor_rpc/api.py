@@ -195,6 +195,7 @@ def shutdown(graceful: bool = True, timeout: float = DEFAULT_SHUTDOWN_TIMEOUT) -
 
 def _conclude(agent: _agent.TensorPipeAgent, timeout: float) -> None:
     start = time.monotonic()
+    agent.native.note_shutdown()
     if agent.is_static_group:
         try:
             _wait_all_workers(timeout)

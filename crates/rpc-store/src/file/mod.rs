@@ -14,6 +14,7 @@ use std::{
 use async_trait::async_trait;
 use tokio::sync::oneshot;
 
+pub(crate) use self::presence::is_in_use;
 use self::{journal::Journal, presence::Presence};
 use crate::{
     StoreClient, StoreError,

@@ -42,6 +42,25 @@ fn try_lock(file: &File) -> io::Result<bool> {
     }
 }
 
+/// Whether anybody has the store open. It changes neither file.
+pub(crate) fn is_in_use(path: &Path) -> io::Result<bool> {
+    let path = fs::canonicalize(path)?;
+    let existing = |path| File::options().read(true).write(true).open(path);
+    let (store, users) = (
+        existing(path.clone())?,
+        existing(path.with_added_extension("users")),
+    );
+    if users
+        .as_ref()
+        .is_err_and(|error| error.kind() == io::ErrorKind::NotFound)
+    {
+        return Ok(false);
+    }
+    let users = users?;
+    let is_free = try_lock(&store)? && try_lock(&users)?;
+    users.unlock().and(store.unlock()).map(|()| !is_free)
+}
+
 /// One user's part in keeping the store. Dropping the last one deletes both files.
 pub(super) struct Presence {
     store: (CloseOnFork<File>, PathBuf),

@@ -9,7 +9,7 @@ import torch
 
 from .. import _agent, _futures
 from . import _graph
-from ._pass import NUMBER_BITS, Origin, Pass, PassId
+from ._pass import Origin, Pass, PassId
 
 _numbers = itertools.count()
 
@@ -21,7 +21,7 @@ def backward(context_id: int, roots: Iterable[Any], retain_graph: bool = False) 
     """
     graph, roots, native = _graph.find(context_id), _checked(roots), _agent.native
     own, rank = native.worker(None)
-    pass_id = rank << NUMBER_BITS | next(_numbers)
+    pass_id = rank << 48 | next(_numbers)
     local = graph.passes[pass_id] = Pass(graph, pass_id, retain_graph)
 
     others: set[str] = set()
@@ -82,3 +82,9 @@ def _explore(
 
 def _run(context_id: int, pass_id: PassId) -> str | None:
     return _graph.find(context_id).passes[pass_id].run()
+
+
+def run_unordered(context_id: int, pass_id: PassId) -> None:
+    """For a pass whose gradients are claimed, and whose leader's order has not come."""
+    if _agent.is_set() and (graph := _graph.find_if_alive(context_id)):
+        graph.passes[pass_id].run()

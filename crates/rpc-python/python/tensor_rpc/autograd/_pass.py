@@ -19,11 +19,10 @@ from .. import _agent, _cuda
 from .._native import Deferred
 from . import _boundary, _gradients
 from ._boundary import ANCHOR, NOTHING, Receive, Received
-from ._graph import Graph, find_if_alive
+from ._graph import Graph
 
-# Its leader's rank, above that many bits of a number.
+# Its leader's rank, and below that a number.
 PassId = int
-NUMBER_BITS = 48
 # A message's gradients by index, or why there will be none.
 Outcome = dict[int, Any] | str
 # A tensor's sender, its message's number there, and its index in that.
@@ -68,9 +67,7 @@ class Pass:
         self._fetched: dict[int, dict[int, Any]] = {}
         self._parameters: list[tuple[Any, Received, int]] = []
 
-        self._lock = threading.Lock()
         self._desk = _agent.native.open_desk((graph.id, pass_id))
-        self._has_started = False
         self._has_ended = threading.Event()
         self._failure: str | None = None
 
@@ -122,15 +119,10 @@ class Pass:
 
     def run(self) -> str | None:
         """Runs the pass, or waits for the thread that does. Gives why it failed, if it did."""
-        if self._is_first():
+        if self._desk.start():
             self._run_here()
         self._has_ended.wait()
         return self._failure
-
-    def _is_first(self) -> bool:
-        with self._lock:
-            is_first, self._has_started = not self._has_started, True
-        return is_first
 
     def _run_here(self) -> None:
         outer = getattr(_boundary.running, "current", None)
@@ -175,16 +167,10 @@ class Pass:
         _gradients.add(graph, self._leaves, gradients)
 
     def _claim_gradients(self) -> None:
-        native, graph, receivers = _agent.native, self._graph, set()
+        native, graph = _agent.native, self._graph
         for number in sorted(self._sent, reverse=True):
             _, receiver, is_reply = graph.sent[number]
             self._claims[number] = native.claim(receiver, (graph.id, self._id), number, is_reply)
-            receivers.add(receiver)
-        leader = self._id >> NUMBER_BITS
-        if native.worker(None)[1] != leader:
-            for receiver in receivers - {graph.worker}:
-                if native.worker(receiver)[1] != leader:
-                    native.tell(receiver, _start, (graph.id, self._id))
 
     def _put_sending_nodes_last(self) -> None:
         above = next(self._graph.clock)
@@ -236,14 +222,3 @@ class Pass:
     def _close(self, message: Received) -> None:
         gathering = self._open.pop(message)
         self._desk.offer((message.sender, message.number), gathering.gradients, gathering.marks)
-
-    def start(self) -> None:
-        """Runs the pass in the background, unless it has started."""
-        if self._is_first():
-            threading.Thread(target=self._run_here, name="rpc-backward", daemon=True).start()
-
-
-def _start(context_id: int, pass_id: PassId) -> None:
-    """From a worker that waits for this one. The leader may have died before it could say so."""
-    if graph := find_if_alive(context_id):
-        graph.passes[pass_id].start()
