@@ -2,6 +2,7 @@
 
 import ctypes
 import json
+import os
 import subprocess
 import time
 
@@ -57,8 +58,8 @@ def hold_the_gil(seconds):
 def test_status_names_a_call_that_holds_the_gil_and_a_worker_that_shuts_down():
     def server():
         command = [rust_program("../tensor-rpc"), "status", "--json"]
-        (workers,) = json.loads(subprocess.check_output(command))["groups"]
-        return workers[1]
+        groups = json.loads(subprocess.run(command, capture_output=True).stdout)["groups"]
+        return next(workers[1] for workers in groups if workers[0].get("pid") == os.getpid())
 
     until(lambda: server()["is_shutting_down"])
     future = rpc.rpc_async("w1", hold_the_gil, (3,))
