@@ -28,6 +28,7 @@
 pub mod event;
 mod fork;
 mod group;
+mod host;
 mod macros;
 pub mod pattern;
 mod port;
@@ -42,14 +43,15 @@ mod worker;
 
 pub use fork::{Forked, fork};
 pub use group::{Group, GroupBuilder, Ids, pair};
+pub use host::{Capture, Host};
 pub use port::reserve_port;
 pub use process::Process;
 pub use proxy::{Direction, Proxy};
 pub use scenario::{
-    Ending, background_fault, config_folder, entered, scenario, scenario_blocking,
-    scenario_encrypted, scenario_within, supervise,
+    Ending, background_fault, config_folder, entered, folder, scenario, scenario_blocking,
+    scenario_encrypted, scenario_within, supervise, supervise_aloud,
 };
-pub use serve::{Failure, Flavor};
+pub use serve::{Failure, Flavor, own_agent};
 pub use usage::Usage;
 pub use wait::{settled, until, until_blocking, until_within, within};
 pub use worker::Worker;

@@ -2,10 +2,16 @@
 
 use std::io::{BufRead, BufReader, Write};
 use std::net::SocketAddr;
+use std::os::fd::OwnedFd;
 use std::process::{Child, Command, Stdio};
 use std::thread;
 
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::net::{self, Shutdown};
+use rustix::process::{
+    Pid, PidfdFlags, PidfdGetfdFlags, Signal, kill_process, pidfd_getfd, pidfd_open,
+};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 use tokio::sync::{Mutex, mpsc};
 
 use crate::serve::{Failure, Order, REPORT, Report};
@@ -74,6 +80,24 @@ impl Process {
         }
     }
 
+    /// Makes the worker call a `function` of its own with a tuple of plain data, and gives the result.
+    pub async fn ask<T: DeserializeOwned>(
+        &self,
+        function: &str,
+        arguments: impl Serialize,
+    ) -> Result<T, Failure> {
+        self.order(&Order::Ask {
+            function: function.to_owned(),
+            arguments: serde_json::to_value(arguments).expect("plain data"),
+        });
+        match self.report().await {
+            Report::Answered(outcome) => {
+                Ok(serde_json::from_value(outcome?).expect("a result of that type"))
+            }
+            other => panic!("{:?} did not answer, but reported {other:?}", self.name),
+        }
+    }
+
     /// The `Debug` form of the status of the worker's link to `to`.
     pub async fn link(&self, to: &str) -> String {
         self.order(&Order::Link { to: to.to_owned() });
@@ -118,6 +142,19 @@ impl Process {
         self.signal(Signal::CONT);
     }
 
+    /// Ends one of the process's connections: a link, a lane or that to its store. Any number is a
+    /// `choice`. False if it has none, or the system does not let us reach them.
+    pub fn sever(&self, choice: usize) -> bool {
+        let Ok(process) = pidfd_open(Pid::from_child(&self.child), PidfdFlags::empty()) else {
+            return false;
+        };
+        let sockets = self.usage().sockets_by_descriptor();
+        let copy = |(number, _)| pidfd_getfd(&process, number, PidfdGetfdFlags::empty()).ok();
+        let connections: Vec<_> = sockets.filter_map(copy).filter(is_connection).collect();
+        let chosen = choice.checked_rem(connections.len());
+        chosen.is_some_and(|index| net::shutdown(&connections[index], Shutdown::Both).is_ok())
+    }
+
     /// The process's id.
     pub fn pid(&self) -> u32 {
         self.child.id()
@@ -143,6 +180,14 @@ impl Process {
         let report = self.reports.lock().await.recv().await;
         report.unwrap_or_else(|| panic!("{:?} ended without a report", self.name))
     }
+}
+
+/// A listener has no peer, and neither end of a socket pair has more of an address than its family.
+fn is_connection(socket: &OwnedFd) -> bool {
+    let (Ok(own), Ok(Some(peer))) = (net::getsockname(socket), net::getpeername(socket)) else {
+        return false;
+    };
+    own.addr_len().max(peer.addr_len()) as usize > size_of::<libc::sa_family_t>()
 }
 
 impl Drop for Process {

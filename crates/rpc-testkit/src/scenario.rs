@@ -6,6 +6,7 @@
 
 use std::ffi::OsString;
 use std::fs::{self, File};
+use std::io::Write;
 use std::os::unix::process::{CommandExt, parent_id};
 use std::path::{Path, PathBuf};
 use std::process::{self, Command, ExitStatus, Stdio};
@@ -62,7 +63,7 @@ pub fn config_folder() -> PathBuf {
 }
 
 /// The temporary folder that this scenario's processes share.
-pub(crate) fn folder() -> PathBuf {
+pub fn folder() -> PathBuf {
     env::var_os(FOLDER).expect("not inside a scenario").into()
 }
 
@@ -144,24 +145,43 @@ pub fn entered() -> Option<String> {
 ///
 /// The program is executed again. It must first ask [`entered`], and then call [`scenario`].
 pub fn supervise(name: &str, variables: &[(String, OsString)], limit: Duration) -> Ending {
+    watch_over(name, variables, limit, io::sink())
+}
+
+/// [`supervise`] for a long scenario, whose output is also printed as it comes.
+pub fn supervise_aloud(name: &str, limit: Duration) -> Ending {
+    watch_over(name, &[], limit, io::stdout())
+}
+
+fn watch_over(
+    name: &str,
+    variables: &[(String, OsString)],
+    limit: Duration,
+    mut echo: impl Write,
+) -> Ending {
     let folder = tempfile::tempdir().expect("a temporary folder");
     let log = folder.path().join("output");
     let mut driver = driver_command(name, folder.path(), &log)
         .and_then(|mut command| command.envs(variables.iter().cloned()).spawn())
         .expect("the driver starts");
     let pid = Pid::from_child(&driver);
+    let mut unread = File::open(&log).expect("the scenario's output");
+    // A reader that has gone, as `head` does, must not cut the scenario's end short.
+    let mut pass_on = || drop(io::copy(&mut unread, &mut echo));
 
     // The driver is reaped only after the kill, so that its id still names our process group.
     let peek = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
     let ended = || waitid(WaitId::Pid(pid), peek).expect("a child").is_some();
     let deadline = Instant::now() + limit;
     while !ended() && Instant::now() < deadline {
+        pass_on();
         thread::sleep(POLL);
     }
     let in_time = ended();
     kill_process_group(pid, Signal::KILL).expect("the scenario's processes end");
     let status = driver.wait().expect("the driver's status");
 
+    pass_on();
     let output = fs::read(log).expect("the scenario's output");
     let output = String::from_utf8_lossy(&output).into_owned();
     Ending {

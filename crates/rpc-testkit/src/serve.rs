@@ -4,8 +4,10 @@ use std::error::Error;
 use std::net::SocketAddr;
 use std::{env, io, iter, process, thread};
 
+use parking_lot::Mutex;
 use rpc_core::{Agent, Call, Reply, ShutdownError};
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 use tokio::runtime::{Builder, Runtime};
 use tokio::sync::mpsc;
 
@@ -13,6 +15,13 @@ use tokio::sync::mpsc;
 pub(crate) const PLAN: &str = "RPC_TESTKIT_PLAN";
 /// Sets reports apart from whatever else reaches stdout.
 pub(crate) const REPORT: &str = "rpc-testkit report: ";
+
+static AGENT: Mutex<Option<Agent>> = Mutex::new(None);
+
+/// The agent of the worker that this process is, for calls that are nested in no handler.
+pub fn own_agent() -> Agent {
+    AGENT.lock().clone().expect("a worker that has joined")
+}
 
 /// The tokio runtime from which a worker joins.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -69,6 +78,10 @@ pub(crate) enum Order {
         function: String,
         text: String,
     },
+    Ask {
+        function: String,
+        arguments: Value,
+    },
     Link {
         to: String,
     },
@@ -80,6 +93,7 @@ pub(crate) enum Order {
 pub(crate) enum Report {
     Joined(Result<Option<SocketAddr>, Failure>),
     Called(Result<(), Failure>),
+    Answered(Result<Value, Failure>),
     Link(String),
     Left { lost: Vec<String> },
 }
@@ -136,12 +150,20 @@ async fn serve(plan: Plan) {
             Ok(agent) => agent,
             Err(error) => return report(Report::Joined(Err(Failure::of(error)))),
         };
+        *AGENT.lock() = Some(agent.clone());
         report(Report::Joined(Ok(agent.address())));
         let outcome = loop {
             match orders.recv().await {
                 Some(Order::Call { to, function, text }) => {
                     let outcome = call_with_text(&agent, &to, &function, &text).await;
                     report(Report::Called(outcome.map_err(Failure::of)));
+                }
+                Some(Order::Ask {
+                    function,
+                    arguments,
+                }) => {
+                    let outcome = agent.call(agent.info(), Call::by_name(&function, arguments));
+                    report(Report::Answered(outcome.await.map_err(Failure::of)));
                 }
                 Some(Order::Link { to }) => report(Report::Link(format!("{:?}", agent.link(&to)))),
                 Some(Order::Shutdown) if blocking => break agent.shutdown_blocking(),
@@ -150,9 +172,10 @@ async fn serve(plan: Plan) {
                     agent.shutdown_now().await;
                     break Ok(());
                 }
-                None => return,
+                None => return drop(AGENT.lock().take()),
             }
         };
+        AGENT.lock().take();
         report(Report::Left {
             lost: lost_in(outcome),
         });

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::net::SocketAddr;
+use std::os::fd::RawFd;
 use std::time::Duration;
 
 use procfs::net::{TcpNetEntry, TcpState, UnixState};
@@ -56,12 +57,17 @@ impl Usage {
 
     /// The inodes of its sockets.
     pub fn sockets(&self) -> BTreeSet<u64> {
+        self.sockets_by_descriptor()
+            .map(|(_, inode)| inode)
+            .collect()
+    }
+
+    pub(crate) fn sockets_by_descriptor(&self) -> impl Iterator<Item = (RawFd, u64)> + use<> {
         let descriptors = self.0.fd().expect("descriptors").flatten();
-        let inode = |target| match target {
-            FDTarget::Socket(inode) => Some(inode),
+        descriptors.filter_map(|descriptor| match descriptor.target {
+            FDTarget::Socket(inode) => Some((descriptor.fd, inode)),
             _ => None,
-        };
-        descriptors.filter_map(|fd| inode(fd.target)).collect()
+        })
     }
 
     /// The addresses on which it listens for TCP.
