@@ -62,8 +62,10 @@ enum Task {
     Gpt2,
     /// Build as on a system without memfd, and check that the example runs over TCP
     Portable,
-    /// Build and run the README's first program, and one with rpc-cuda, in crates that depend on the last commit by git URL, and install the Python package from it
+    /// From the last commit's git URL, build and run the README's first program, and install the command and the Python package
     Outside,
+    /// Check that rpc-cuda stays registered in an outside crate that is built with LTO
+    Lto,
 }
 
 fn main() -> Result<()> {
@@ -88,6 +90,7 @@ fn main() -> Result<()> {
         Task::Gpt2 => ecosystem::gpt2(&sh),
         Task::Portable => checks::portable(&sh),
         Task::Outside => outside::check(&sh),
+        Task::Lto => outside::check_lto(&sh),
     }
 }
 

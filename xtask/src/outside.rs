@@ -24,26 +24,46 @@ assert rpc.rpc_sync("alone", sorted, ({2, 1},)) == [1, 2]
 rpc.shutdown()
 "#;
 
-/// Everything comes from the last commit; changes that are not committed play no part.
-pub(crate) fn check(sh: &Shell) -> Result<()> {
-    let commit = cmd!(sh, "git rev-parse HEAD").read()?;
-    let committed = |path: &str| cmd!(sh, "git show {commit}:{path}").read();
-    let new_crate = |source: &str, manifest: String| -> Result<TempDir> {
+/// The checkout as git serves it. Changes that are not committed play no part.
+struct LastCommit<'a> {
+    sh: &'a Shell,
+    url: String,
+    commit: String,
+}
+
+impl<'a> LastCommit<'a> {
+    fn find(sh: &'a Shell) -> Result<Self> {
+        let url = format!("file://{}", checkout().display());
+        let commit = cmd!(sh, "git rev-parse HEAD").read()?;
+        Ok(Self { sh, url, commit })
+    }
+
+    fn file(&self, path: &str) -> Result<String> {
+        let commit = &self.commit;
+        Ok(cmd!(self.sh, "git show {commit}:{path}").read()?)
+    }
+
+    /// `manifest` is given the way to depend on our crates.
+    fn new_crate(&self, source: &str, manifest: fn(&str) -> String) -> Result<TempDir> {
+        let Self { sh, url, commit } = self;
+        let manifest = manifest(&format!("{{ git = {url:?}, rev = {commit:?} }}"));
         let folder = sh.create_temp_dir()?;
         sh.write_file(folder.path().join("src/main.rs"), source)?;
         sh.write_file(folder.path().join("Cargo.toml"), manifest)?;
         for path in ["Cargo.lock", "rust-toolchain.toml"] {
-            sh.write_file(folder.path().join(path), committed(path)?)?;
+            sh.write_file(folder.path().join(path), self.file(path)?)?;
         }
         Ok(folder)
-    };
-    let url = format!("file://{}", checkout().display());
-    let ours = format!("{{ git = {url:?}, rev = {commit:?} }}");
-    let source = front_page::source(&committed("README.md")?)?;
-    let front_page = new_crate(&source, front_page_manifest(&ours))?;
-    let plug_in = new_crate(PLUG_IN, plug_in_manifest(&ours))?;
+    }
+}
 
-    // The crates are new each time, but they share compiled dependencies with the checkout.
+pub(crate) fn check(sh: &Shell) -> Result<()> {
+    let last = LastCommit::find(sh)?;
+    let source = front_page::source(&last.file("README.md")?)?;
+    let front_page = last.new_crate(&source, front_page_manifest)?;
+    let LastCommit { url, commit, .. } = last;
+
+    // The crates are new each time, but they share their compiled dependencies.
     let target = target_folder();
     let _folder = sh.push_dir(front_page.path());
     cmd!(sh, "cargo build --target-dir {target}").run()?;
@@ -80,7 +100,12 @@ pub(crate) fn check(sh: &Shell) -> Result<()> {
     let call = cmd!(sh, "{environment}/bin/python -c {PYTHON_CALL} {store}");
     call.envs([throwaway_secret()]).quiet().run()?;
     println!("pip installs the Python package from a git URL, and it needs no other package.");
+    Ok(())
+}
 
+pub(crate) fn check_lto(sh: &Shell) -> Result<()> {
+    let plug_in = LastCommit::find(sh)?.new_crate(PLUG_IN, plug_in_manifest)?;
+    let target = target_folder();
     let _folder = sh.push_dir(plug_in.path());
     let run = cmd!(sh, "cargo run --release --target-dir {target}");
     // So that the plug-in has a reason to give on a host with GPUs too.
