@@ -4,6 +4,8 @@
 //! used before, so every large buffer is cut from a mapping that outlives it.
 
 mod buffer;
+#[cfg(memfd)]
+mod copy;
 pub(crate) mod fork;
 mod free_list;
 mod mapping;
@@ -18,6 +20,8 @@ mod registry;
 mod segment;
 
 pub(crate) use buffer::{Buffer, OutOfMemory};
+#[cfg(memfd)]
+pub(crate) use copy::copy_uncached;
 pub(crate) use pieces::{Piece, Pieces, cut};
 pub use ranges::Ranges;
 #[cfg(memfd)]

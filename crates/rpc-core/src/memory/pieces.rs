@@ -13,10 +13,20 @@ const PIECE: usize = 1 << 20;
 pub(crate) fn cut(
     lengths: impl IntoIterator<Item = usize>,
 ) -> impl Iterator<Item = (usize, Range<usize>)> {
-    lengths.into_iter().enumerate().flat_map(|(index, len)| {
-        let starts = (0..len.max(1)).step_by(PIECE);
-        starts.map(move |start| (index, start..len.min(start + PIECE)))
-    })
+    cut_by(PIECE, lengths)
+}
+
+fn cut_by(
+    longest: usize,
+    lengths: impl IntoIterator<Item = usize>,
+) -> impl Iterator<Item = (usize, Range<usize>)> {
+    lengths
+        .into_iter()
+        .enumerate()
+        .flat_map(move |(index, len)| {
+            let starts = (0..len.max(1)).step_by(longest);
+            starts.map(move |start| (index, start..len.min(start + longest)))
+        })
 }
 
 /// The pieces of some buffers, in the order of [`cut`]. Each can be taken once.
@@ -24,6 +34,10 @@ pub(crate) struct Pieces(Vec<Option<Piece>>);
 
 impl Pieces {
     pub(crate) fn new(buffers: Vec<Buffer>) -> Self {
+        Self::no_longer_than(PIECE, buffers)
+    }
+
+    pub(crate) fn no_longer_than(longest: usize, buffers: Vec<Buffer>) -> Self {
         assert!(buffers.iter().all(Buffer::is_writable));
         let all = Arc::new(buffers);
         let piece = |(buffer, range)| {
@@ -33,7 +47,11 @@ impl Pieces {
                 range,
             })
         };
-        Self(cut(all.iter().map(Buffer::len)).map(piece).collect())
+        Self(
+            cut_by(longest, all.iter().map(Buffer::len))
+                .map(piece)
+                .collect(),
+        )
     }
 
     pub(crate) fn take(&mut self, index: usize) -> Option<Piece> {

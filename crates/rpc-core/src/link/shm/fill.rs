@@ -6,7 +6,7 @@ use crossbeam_queue::SegQueue;
 use parking_lot::{Mutex, RwLock};
 use tokio::runtime::Handle;
 
-use crate::memory::{Buffer, Piece, Pieces, Segment};
+use crate::memory::{self, Buffer, Piece, Pieces, Segment};
 use crate::wire::Attachment;
 
 /// Up to this many bytes the sender copies by itself, which is quicker than waking other threads.
@@ -14,6 +14,12 @@ pub(super) const AT_ONCE: usize = 4 << 20;
 
 /// From this size up, other threads help a sender that cannot leave the copy to them.
 pub(super) const WORTH_HELP: usize = 2 << 20;
+
+/// The pieces of a copy that a sender waits for. They are short, so that all threads end together.
+const SHARE: usize = 256 << 10;
+
+/// A helper copies this much before it lets other tasks run, which costs it system calls.
+const TURN: usize = 4 << 20;
 
 pub(super) struct Fill {
     /// For each attachment its block if it moves, and `None` if it is the next of `targets`.
@@ -72,24 +78,31 @@ impl Fill {
     /// As [`Self::at_once`], with the help of those threads of the runtime that are free.
     pub(super) fn with_help(self, runtime: &Handle) -> Option<Vec<Buffer>> {
         let work = Arc::new(RwLock::new(Some(Shared {
-            queue: queue_of(self.targets),
+            queue: queue_of(Pieces::no_longer_than(SHARE, self.targets)),
             sources: self.sources,
             outcome: Mutex::new(Some(None)),
         })));
-        let copy_one = |work: &RwLock<Option<Shared>>| {
-            (work.try_read()).is_some_and(|work| work.as_ref().is_some_and(Shared::copy_one))
+        let take_turn = |work: &RwLock<Option<Shared>>| {
+            (work.try_read()).is_some_and(|work| work.as_ref().is_some_and(Shared::take_turn))
         };
         for _ in 1..runtime.metrics().num_workers() {
             let work = work.clone();
             runtime.spawn(async move {
-                while copy_one(&work) {
+                while take_turn(&work) {
                     tokio::task::yield_now().await;
                 }
             });
         }
-        while copy_one(&work) {}
-        // This waits for the helpers' last pieces, and leaves them no handle to the sources.
-        let targets = work.write().take()?.outcome.into_inner()??;
+        while take_turn(&work) {}
+        // The helpers' last pieces end sooner than this thread would wake from sleep.
+        let mut finished = loop {
+            match work.try_write() {
+                Some(finished) => break finished,
+                None => std::thread::yield_now(),
+            }
+        };
+        // That leaves them no handle to the sources.
+        let targets = finished.take()?.outcome.into_inner()??;
         Some(in_order(self.moved, targets))
     }
 
@@ -98,7 +111,7 @@ impl Fill {
         self,
         wanted: impl Fn() -> bool + Send + Sync + 'static,
     ) -> Option<Vec<Buffer>> {
-        let work = Arc::new((queue_of(self.targets), self.sources, wanted));
+        let work = Arc::new((queue_of(Pieces::new(self.targets)), self.sources, wanted));
         let copy = || {
             let work = work.clone();
             async move { copy_pieces(&work.0, &work.1, &work.2).await }
@@ -128,22 +141,26 @@ struct Shared {
 
 impl Shared {
     /// False if no piece is left.
-    fn copy_one(&self) -> bool {
-        let Some(piece) = self.queue.pop() else {
-            return false;
-        };
-        let copied = copy(piece, &self.sources);
-        let mut outcome = self.outcome.lock();
-        *outcome = outcome
-            .take()
-            .zip(copied)
-            .map(|(earlier, now)| earlier.or(now));
+    fn take_turn(&self) -> bool {
+        let mut done = 0;
+        while done < TURN {
+            let Some(piece) = self.queue.pop() else {
+                return false;
+            };
+            done += piece.len();
+            let copied = copy(piece, &self.sources);
+            let mut outcome = self.outcome.lock();
+            *outcome = outcome
+                .take()
+                .zip(copied)
+                .map(|(earlier, now)| earlier.or(now));
+        }
         true
     }
 }
 
-fn queue_of(targets: Vec<Buffer>) -> SegQueue<Piece> {
-    let (mut pieces, queue) = (Pieces::new(targets), SegQueue::new());
+fn queue_of(mut pieces: Pieces) -> SegQueue<Piece> {
+    let queue = SegQueue::new();
     (0..)
         .map_while(|index| pieces.take(index))
         .for_each(|piece| queue.push(piece));
@@ -154,9 +171,7 @@ fn queue_of(targets: Vec<Buffer>) -> SegQueue<Piece> {
 fn copy(mut piece: Piece, sources: &[Attachment]) -> Option<Option<Vec<Buffer>>> {
     piece.populate().ok()?;
     let (source, range) = piece.place();
-    piece
-        .bytes()
-        .copy_from_slice(&sources[source].bytes()[range]);
+    memory::copy_uncached(piece.bytes(), &sources[source].bytes()[range]);
     Some(piece.finish())
 }
 
