@@ -250,17 +250,16 @@ impl Agent {
         Ok(())
     }
 
-    /// For a slow function of distributed autograd's.
+    /// For a slow function of distributed autograd's. It runs whether or not its result is waited for.
     fn order<'py>(
         &self,
-        future: Object<'py>,
         to: Object<'py>,
         func: Object<'py>,
         args: Object<'py>,
-    ) -> PyResult<Pending> {
+    ) -> PyResult<Deferred> {
         let to = self.0.find(&to)?;
         let request = self.control((&to, SLOW_CONTROL), func, args)?;
-        Ok(request.start(future, |call| self.0.agent.call(&to, call)))
+        Ok(request.defer(|call| self.0.agent.call(&to, call.detached())))
     }
 
     fn open_desk(&self, pass: PassKey) -> Desk {

@@ -327,17 +327,47 @@ impl Pending {
     }
 }
 
-/// A call that is cancelled unless it is waited for.
+/// A call that has no future. One thread waits for it, once.
 #[pyclass(frozen, module = "tensor_rpc._native")]
 pub(crate) struct Deferred(Mutex<Option<(Reply<Raw>, Subject)>>);
+
+impl Deferred {
+    fn take(&self) -> PyResult<(Reply<Raw>, Subject)> {
+        let taken = self.0.lock().take();
+        taken.ok_or_else(|| errors::runtime("it has been waited for"))
+    }
+}
 
 #[pymethods]
 impl Deferred {
     fn wait<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
-        let taken = self.0.lock().take();
-        let (mut reply, subject) =
-            taken.ok_or_else(|| errors::runtime("it has been waited for"))?;
+        let (mut reply, subject) = self.take()?;
         let outcome = py.detach(move || reply.wait_raw(&mut check_signals))?;
         subject.read(py, outcome)
     }
+}
+
+/// Waits until one of the calls gives something other than `None`, or fails, or all have ended.
+#[pyfunction]
+pub(crate) fn first_result<'py>(
+    py: Python<'py>,
+    calls: Vec<Bound<'py, Deferred>>,
+) -> PyResult<Option<Bound<'py, PyAny>>> {
+    let open = calls.iter().map(|call| call.get().take());
+    let mut open = open.collect::<PyResult<Vec<_>>>()?;
+    while !open.is_empty() {
+        let ready = open.iter_mut().position(|(reply, _)| reply.is_ready());
+        let next = ready.unwrap_or(0);
+        // Stopping at each check lets it look at the others.
+        let reply = &mut open[next].0;
+        let Ok(outcome) = py.detach(|| reply.wait_raw(&mut || Err(()))) else {
+            py.check_signals()?;
+            continue;
+        };
+        let result = open.swap_remove(next).1.read(py, outcome)?;
+        if !result.is_none() {
+            return Ok(Some(result));
+        }
+    }
+    Ok(None)
 }

@@ -30,7 +30,7 @@ mod _native {
     #[pymodule_export]
     use crate::{
         agent::Agent,
-        calls::{Deferred, Pending},
+        calls::{Deferred, Pending, first_result},
         contexts::{current_context, set_current_context},
         gradients::Desk,
         interpreter::{forked, leave_interpreter},

@@ -165,6 +165,61 @@ def test_graphs_in_one_context_can_run_backward_in_any_order():
             autograd.backward(context, [losses[0]])
 
 
+def count_questions():
+    explore = autograd._pass.Pass.explore_sent
+    autograd._pass.Pass.explore_sent = lambda *args: runs.update(["asked"]) or explore(*args)
+
+
+def questions():
+    return runs["asked"]
+
+
+@group(size=3)
+def test_a_chain_is_found_with_one_question_to_each_worker():
+    for to in 1, 2:
+        rpc.rpc_sync(to, count_questions)
+    y = x = torch.tensor(1.0, requires_grad=True)
+    with autograd.context() as context:
+        for stage in range(6):
+            y = rpc.rpc_sync(1 + stage % 2, torch.mul, (y, 2))
+        autograd.backward(context, [y])
+        assert autograd.get_gradients(context)[x] == 64
+    assert [rpc.rpc_sync(to, questions) for to in (1, 2)] == [1, 1]
+
+
+def first(x, _):
+    return x * 2
+
+
+@group()
+def test_an_argument_that_the_result_ignores_takes_no_part():
+    x = torch.tensor(3.0, requires_grad=True)
+    with autograd.context():
+        stale = echo(x)
+    for ignored in Counted.apply(x.exp(), "ignored"), stale:
+        with autograd.context() as context:
+            autograd.backward(context, [rpc.rpc_sync("w1", first, (x, ignored))])
+            assert autograd.get_gradients(context)[x] == 2
+    assert runs["ignored"] == 0
+
+
+def test_a_dead_worker_whose_result_is_unused_takes_no_part(tmp_path):
+    def work(rank):
+        join(rank, 3, (tmp_path / "store").as_uri())
+        if rank == 0:
+            x = torch.tensor(3.0, requires_grad=True)
+            with autograd.context() as context:
+                rpc.rpc_sync("w1", identity, (rpc.rpc_sync("w2", identity, (x,)),))
+                with pytest.raises(RuntimeError, match="w2"):
+                    rpc.rpc_sync("w2", os._exit, (0,))
+                autograd.backward(context, [echo(x) * 2])
+                assert autograd.get_gradients(context)[x] == 2
+        with pytest.raises(RuntimeError, match="without"):
+            rpc.shutdown()
+
+    fork(work, 3)
+
+
 @group()
 def test_gradients_can_be_changed_in_place():
     a, b = torch.ones(3, requires_grad=True), torch.ones(3, requires_grad=True)

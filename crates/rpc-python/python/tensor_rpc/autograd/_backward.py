@@ -1,14 +1,15 @@
 """Leading a backward pass over all the workers that it reaches."""
 
+import contextlib
 import itertools
-import queue
 from collections.abc import Iterable
 from typing import Any
 
 import torch
 
-from .. import _agent, _futures
+from .. import _agent, _native
 from . import _graph
+from ._graph import Graph, Place
 from ._pass import Origin, Pass, PassId
 
 _numbers = itertools.count()
@@ -19,38 +20,53 @@ def backward(context_id: int, roots: Iterable[Any], retain_graph: bool = False) 
 
     It returns once all workers have finished. No `grad` attribute is changed.
     """
-    graph, roots, native = _graph.find(context_id), _checked(roots), _agent.native
-    own, rank = native.worker(None)
-    pass_id = rank << 48 | next(_numbers)
-    local = graph.passes[pass_id] = Pass(graph, pass_id, retain_graph)
+    graph, roots = _graph.find(context_id), _checked(roots)
+    plan = None
+    if guess := graph.take_new_arguments():
+        # The guess may be wrong, or lead to a fault that the roots have no part in.
+        with contextlib.suppress(Exception):
+            plan = _plan(graph, roots, retain_graph, guess)
+    pass_id, others = plan or _plan(graph, roots, retain_graph, [])
 
-    others: set[str] = set()
-    found = local.explore_roots(roots)
-    while found:
-        by_sender: dict[str, list[tuple[int, int]]] = {}
-        for sender, number, index in found:
-            by_sender.setdefault(sender, []).append((number, index))
-        found = local.explore_sent(by_sender.pop(own, []))
-        for sender, sent in by_sender.items():
-            found += native.ask(sender, _explore, (context_id, pass_id, retain_graph, sent))
-        others |= by_sender.keys()
-
-    futures = [
-        _futures.start(native.order, [], worker, _run, (context_id, pass_id)) for worker in others
-    ]
-    if failure := local.run() or _first_failure(futures):
+    orders = [_agent.native.order(worker, _run, (context_id, pass_id)) for worker in others]
+    # After one failure it waits for no other, as that may be waiting for the first in an all-reduce.
+    if failure := graph.passes[pass_id].run() or _native.first_result(orders):
         raise RuntimeError(failure)
 
 
-def _first_failure(futures: list[Any]) -> str | None:
-    """It waits for no other then, as that may be waiting for the failed one in an all-reduce."""
-    ended: queue.SimpleQueue[Any] = queue.SimpleQueue()
-    if len(futures) == 1:
-        ended.put(futures[0])
-    else:
-        for future in futures:
-            future.add_done_callback(ended.put)
-    return next(filter(None, (ended.get().wait() for _ in futures)), None)
+def _plan(
+    graph: Graph, roots: list[Any], retain_graph: bool, guess: list[Place]
+) -> tuple[PassId, set[str]]:
+    """Has each worker find its part of a new pass. Gives the pass, and the other workers in it.
+
+    A chain would take one round of calls for each stage. So it starts from the sent tensors in
+    `guess` too. If the workers find each of those, the roots do depend on them all, since a graph
+    has no cycle. If not, the pass is never run.
+    """
+    native = _agent.native
+    own, rank = native.worker(None)
+    pass_id = rank << 48 | next(_numbers)
+    local = graph.passes[pass_id] = Pass(graph, pass_id, retain_graph)
+    others: set[str] = set()
+    unproven = set(guess)
+    found = local.explore_roots(roots) + local.explore_sent(guess)
+    while found:
+        by_sender: dict[str, list[Place]] = {}
+        for sender, number, index in found:
+            by_sender.setdefault(sender, []).append((number, index))
+        here = by_sender.pop(own, [])
+        questions = [
+            native.order(sender, _explore, (graph.id, pass_id, retain_graph, sent))
+            for sender, sent in by_sender.items()
+        ]
+        found = local.explore_sent([place for place in here if place not in unproven])
+        for question in questions:
+            found += question.wait()
+        unproven.difference_update(here)
+        others |= by_sender.keys()
+    if unproven:
+        raise LookupError("the roots do not depend on all that was guessed")
+    return pass_id, others
 
 
 def _checked(roots: Iterable[Any]) -> list[Any]:
@@ -72,7 +88,7 @@ def _checked(roots: Iterable[Any]) -> list[Any]:
 
 
 def _explore(
-    context_id: int, pass_id: PassId, retain_graph: bool, sent: list[tuple[int, int]]
+    context_id: int, pass_id: PassId, retain_graph: bool, sent: list[Place]
 ) -> list[Origin]:
     graph = _graph.find(context_id)
     if pass_id not in graph.passes:

@@ -87,6 +87,8 @@ def leave(tensors: Sequence[Any], context_id: int, receiver: str, is_reply: bool
         # Of the nodes that are ready, the engine takes the one with the highest number.
         token.grad_fn._set_sequence_nr(number)
     graph.sent[number] = _graph.Sent(tokens, receiver, is_reply)
+    if not is_reply:
+        graph.new_arguments += [(number, index) for index in range(len(tokens))]
     return context_id, graph.worker, number
 
 

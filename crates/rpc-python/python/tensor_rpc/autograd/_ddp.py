@@ -6,6 +6,7 @@ are added there for a moment, and read back once they have been reduced.
 
 import functools
 import gc
+import itertools
 import threading
 import weakref
 from collections.abc import Callable
@@ -14,8 +15,9 @@ from typing import Any
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-# Each module's lock.
-_modules: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+# Each module's place among those that have been made, and its lock.
+_modules: weakref.WeakKeyDictionary[Any, tuple[int, Any]] = weakref.WeakKeyDictionary()
+_places = itertools.count()
 
 
 def _watch() -> None:
@@ -25,7 +27,7 @@ def _watch() -> None:
         @functools.wraps(method)
         def wrapper(self: Any, *args: Any, **kwargs: Any) -> None:
             method(self, *args, **kwargs)
-            _modules.setdefault(self, threading.Lock())
+            _modules.setdefault(self, (next(_places), threading.Lock()))
 
         return wrapper
 
@@ -35,7 +37,7 @@ def _watch() -> None:
     if torch.distributed.is_initialized():
         for module in gc.get_objects():
             if issubclass(type(module), DistributedDataParallel):
-                _modules.setdefault(module, threading.Lock())
+                _modules.setdefault(module, (-1, threading.Lock()))
 
 
 if torch.distributed.is_available():
@@ -44,18 +46,21 @@ if torch.distributed.is_available():
 
 def reduce(new: dict[Any, Any], total: dict[Any, Any]) -> None:
     """Moves the gradients of DDP's parameters from `new` into `total`, where they are reduced."""
-    # In the order in which the pass met them, which is the same on every replica.
-    order = {id(leaf): place for place, leaf in enumerate(new)}
+    if not _modules:
+        return
+    met = {id(leaf): place for place, leaf in enumerate(new)}
     involved = []
     for reference in _modules.keyrefs():
         if (module := reference()) is not None and hasattr(module, "reducer"):
             parameters = [it for it in module._module_parameters if it.requires_grad]
-            if places := [order[id(it)] for it in parameters if id(it) in order]:
-                involved.append((min(places), module, parameters))
+            if places := [met[id(it)] for it in parameters if id(it) in met]:
+                # The same on every replica, since making a module is a collective of its group.
+                order = module.process_group.group_name, _modules[module][0], min(places)
+                involved.append((order, module, parameters))
     for _, module, parameters in sorted(involved, key=lambda entry: entry[0]):
         if module.static_graph:
             raise RuntimeError("DDP cannot have static_graph=True under distributed autograd")
-        with _modules[module]:
+        with _modules[module][1]:
             _replay(parameters, {it: new.pop(it) for it in parameters if it in new}, total)
 
 

@@ -11,6 +11,10 @@ if TYPE_CHECKING:
     from ._pass import Pass
 
 
+# A sent tensor: its message's number, and its index in that.
+Place = tuple[int, int]
+
+
 class Sent(NamedTuple):
     """A message that has left with tensors that require gradients."""
 
@@ -27,6 +31,8 @@ class Graph:
         # Numbers the messages, sent and received alike, in the order that this worker saw them.
         self.clock = itertools.count()
         self.sent: dict[int, Sent] = {}
+        # The tensors that have left in requests since this worker last led a pass.
+        self.new_arguments: list[Place] = []
         # By the id of each received parameter: it, its message and its place there.
         self.parameters: dict[int, tuple[Any, Any, int]] = {}
         self.passes: dict[int, Pass] = {}
@@ -38,6 +44,10 @@ class Graph:
         view = copy.copy(self)
         view.passes = {}
         return view
+
+    def take_new_arguments(self) -> list[Place]:
+        taken, self.new_arguments = self.new_arguments, []
+        return taken
 
     def _context_id(self) -> int:
         return self.id

@@ -19,7 +19,7 @@ from .. import _agent, _cuda
 from .._native import Deferred
 from . import _boundary, _gradients
 from ._boundary import ANCHOR, NOTHING, Receive, Received
-from ._graph import Graph
+from ._graph import Graph, Place
 
 # Its leader's rank, and below that a number.
 PassId = int
@@ -76,8 +76,8 @@ class Pass:
         self._seeds += map(torch.ones_like, roots)
         return self._explore(roots)
 
-    def explore_sent(self, tensors: list[tuple[int, int]]) -> list[Origin]:
-        """As `explore_roots`, for sent tensors by their messages' numbers and their indices."""
+    def explore_sent(self, tensors: list[Place]) -> list[Origin]:
+        """As `explore_roots`, for sent tensors."""
         self._sent.update(number for number, _ in tensors)
         self._seeds += [NOTHING] * len(tensors)
         return self._explore([self._graph.sent[number].tokens[index] for number, index in tensors])
