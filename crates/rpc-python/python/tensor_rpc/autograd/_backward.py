@@ -1,6 +1,5 @@
 """Leading a backward pass over all the workers that it reaches."""
 
-import contextlib
 import itertools
 from collections.abc import Iterable
 from typing import Any
@@ -10,7 +9,7 @@ import torch
 from .. import _agent, _native
 from . import _graph
 from ._graph import Graph, Place
-from ._pass import Origin, Pass, PassId
+from ._pass import ForeignGraph, Origin, Pass, PassId
 
 _numbers = itertools.count()
 
@@ -21,12 +20,9 @@ def backward(context_id: int, roots: Iterable[Any], retain_graph: bool = False) 
     It returns once all workers have finished. No `grad` attribute is changed.
     """
     graph, roots = _graph.find(context_id), _checked(roots)
-    plan = None
-    if guess := graph.take_new_arguments():
-        # The guess may be wrong, or lead to a fault that the roots have no part in.
-        with contextlib.suppress(Exception):
-            plan = _plan(graph, roots, retain_graph, guess)
-    pass_id, others = plan or _plan(graph, roots, retain_graph, [])
+    while not (plan := _plan(graph, roots, retain_graph)):
+        graph.may_guess = False
+    pass_id, others = plan
 
     orders = [_agent.native.order(worker, _run, (context_id, pass_id)) for worker in others]
     # After one failure it waits for no other, as that may be waiting for the first in an all-reduce.
@@ -34,38 +30,46 @@ def backward(context_id: int, roots: Iterable[Any], retain_graph: bool = False) 
         raise RuntimeError(failure)
 
 
-def _plan(
-    graph: Graph, roots: list[Any], retain_graph: bool, guess: list[Place]
-) -> tuple[PassId, set[str]]:
+def _plan(graph: Graph, roots: list[Any], retain_graph: bool) -> tuple[PassId, set[str]] | None:
     """Has each worker find its part of a new pass. Gives the pass, and the other workers in it.
 
-    A chain would take one round of calls for each stage. So it starts from the sent tensors in
-    `guess` too. If the workers find each of those, the roots do depend on them all, since a graph
-    has no cycle. If not, the pass is never run.
+    A chain would take one round of calls for each stage. So it guesses that a result depends on its
+    call's arguments. If the workers then find each of those, the roots do depend on them all, since
+    a graph has no cycle. If not, it gives `None`, and that pass never runs.
     """
     native = _agent.native
     own, rank = native.worker(None)
     pass_id = rank << 48 | next(_numbers)
-    local = graph.passes[pass_id] = Pass(graph, pass_id, retain_graph)
+    local = Pass(graph, pass_id, retain_graph)
     others: set[str] = set()
-    unproven = set(guess)
-    found = local.explore_roots(roots) + local.explore_sent(guess)
-    while found:
-        by_sender: dict[str, list[Place]] = {}
-        for sender, number, index in found:
-            by_sender.setdefault(sender, []).append((number, index))
-        here = by_sender.pop(own, [])
-        questions = [
-            native.order(sender, _explore, (graph.id, pass_id, retain_graph, sent))
-            for sender, sent in by_sender.items()
-        ]
-        found = local.explore_sent([place for place in here if place not in unproven])
-        for question in questions:
-            found += question.wait()
-        unproven.difference_update(here)
-        others |= by_sender.keys()
+    unproven: set[Place] = set()
+    found = local.explore_roots(roots)
+    try:
+        # The list grows as it is read.
+        for sender, number, _ in found:
+            if arguments := graph.guess_arguments(sender, number):
+                unproven.update(arguments)
+                found += local.explore_sent(arguments)
+        while found:
+            by_sender: dict[str, list[Place]] = {}
+            for sender, number, index in found:
+                by_sender.setdefault(sender, []).append((number, index))
+            here = by_sender.pop(own, [])
+            questions = [
+                native.order(sender, _explore, (graph.id, pass_id, retain_graph, sent))
+                for sender, sent in by_sender.items()
+            ]
+            found = local.explore_sent([place for place in here if place not in unproven])
+            unproven.difference_update(here)
+            others |= by_sender.keys()
+            for question in questions:
+                found += question.wait()
+    except ForeignGraph:
+        if not unproven:
+            raise
     if unproven:
-        raise LookupError("the roots do not depend on all that was guessed")
+        return None
+    graph.passes[pass_id] = local
     return pass_id, others
 
 

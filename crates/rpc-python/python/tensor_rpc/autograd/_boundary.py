@@ -88,7 +88,7 @@ def leave(tensors: Sequence[Any], context_id: int, receiver: str, is_reply: bool
         token.grad_fn._set_sequence_nr(number)
     graph.sent[number] = _graph.Sent(tokens, receiver, is_reply)
     if not is_reply:
-        graph.new_arguments += [(number, index) for index in range(len(tokens))]
+        graph.requests[receiver] = number
     return context_id, graph.worker, number
 
 
@@ -100,6 +100,8 @@ def enter(tensors: tuple[Any, ...], stamp: Stamp) -> Any:
 def _arrival(stamp: Stamp) -> tuple[_graph.Graph, Received] | tuple[None, None]:
     if stamp[2] < 0 or (graph := _graph.find_if_alive(stamp[0])) is None:
         return None, None
+    if (request := graph.requests.pop(stamp[1], None)) is not None:
+        graph.causes[stamp[1], stamp[2]] = request
     return graph, Received(*stamp, next(graph.clock))
 
 

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-# Each module's place among those that have been made, and its lock.
+# Each module's place in the order of making, or -1 if that is not known, and its lock.
 _modules: weakref.WeakKeyDictionary[Any, tuple[int, Any]] = weakref.WeakKeyDictionary()
 _places = itertools.count()
 
@@ -48,16 +48,20 @@ def reduce(new: dict[Any, Any], total: dict[Any, Any]) -> None:
     """Moves the gradients of DDP's parameters from `new` into `total`, where they are reduced."""
     if not _modules:
         return
-    met = {id(leaf): place for place, leaf in enumerate(new)}
-    involved = []
+    leaves, involved = set(map(id, new)), {}
     for reference in _modules.keyrefs():
         if (module := reference()) is not None and hasattr(module, "reducer"):
             parameters = [it for it in module._module_parameters if it.requires_grad]
-            if places := [met[id(it)] for it in parameters if id(it) in met]:
+            if not leaves.isdisjoint(map(id, parameters)):
                 # The same on every replica, since making a module is a collective of its group.
-                order = module.process_group.group_name, _modules[module][0], min(places)
-                involved.append((order, module, parameters))
-    for _, module, parameters in sorted(involved, key=lambda entry: entry[0]):
+                order = module.process_group.group_name, _modules[module][0]
+                if order in involved:
+                    raise RuntimeError(
+                        "two DDP modules were made before tensor_rpc was imported, so their "
+                        "replicas cannot agree which to reduce first: import it earlier"
+                    )
+                involved[order] = module, parameters
+    for _, (module, parameters) in sorted(involved.items()):
         if module.static_graph:
             raise RuntimeError("DDP cannot have static_graph=True under distributed autograd")
         with _modules[module][1]:

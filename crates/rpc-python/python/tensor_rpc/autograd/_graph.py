@@ -31,8 +31,12 @@ class Graph:
         # Numbers the messages, sent and received alike, in the order that this worker saw them.
         self.clock = itertools.count()
         self.sent: dict[int, Sent] = {}
-        # The tensors that have left in requests since this worker last led a pass.
-        self.new_arguments: list[Place] = []
+        # By worker: the number of the last request to it, until a message comes from there.
+        self.requests: dict[str, int] = {}
+        # By a received message's sender and number: the request that it probably answers.
+        self.causes: dict[tuple[str, int], int] = {}
+        # Until a guess has been wrong.
+        self.may_guess = True
         # By the id of each received parameter: it, its message and its place there.
         self.parameters: dict[int, tuple[Any, Any, int]] = {}
         self.passes: dict[int, Pass] = {}
@@ -45,9 +49,12 @@ class Graph:
         view.passes = {}
         return view
 
-    def take_new_arguments(self) -> list[Place]:
-        taken, self.new_arguments = self.new_arguments, []
-        return taken
+    def guess_arguments(self, sender: str, number: int) -> list[Place]:
+        """The sent tensors that a received message probably depends on. It gives them once."""
+        request = self.causes.pop((sender, number), None)
+        if request is None or not self.may_guess:
+            return []
+        return [(request, index) for index in range(len(self.sent[request].tokens))]
 
     def _context_id(self) -> int:
         return self.id

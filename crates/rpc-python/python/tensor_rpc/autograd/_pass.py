@@ -33,6 +33,10 @@ running: set["Pass"] = set()
 _RECEIVE = Receive._backward_cls
 
 
+class ForeignGraph(RuntimeError):
+    """The graph goes on in another context."""
+
+
 class _Upstream(RuntimeError):
     """Another worker's failure, which is passed on as it is."""
 
@@ -105,7 +109,7 @@ class Pass:
 
     def _expect(self, message: Received, index: int, found: list[Origin]) -> None:
         if message.context_id != self._graph.id:
-            raise RuntimeError(
+            raise ForeignGraph(
                 f"this graph has a tensor that came from {message.sender!r} in the autograd "
                 f"context {message.context_id}, and this is {self._graph.id}: detach() it, or "
                 "fetch it again"
