@@ -47,9 +47,25 @@ pub enum HandshakeError {
         /// Whether this is the end that has it off.
         off_here: bool,
     },
+    /// It is at its limit on open files.
+    #[error("it has no descriptor left for another connection; raise `ulimit -n` there")]
+    NoDescriptors,
     /// The connection ended or was damaged first.
     #[error("it hung up without proving the secret ({0})")]
     HungUp(#[from] io::Error),
+}
+
+impl HandshakeError {
+    /// What a listener that has no descriptor left sends in place of its greeting.
+    pub(crate) const NO_DESCRIPTORS: &[u8] = b"FULL";
+
+    /// For another end that began with these bytes, and not as expected.
+    pub(crate) fn unexpected(bytes: Vec<u8>) -> Self {
+        match bytes == Self::NO_DESCRIPTORS {
+            true => Self::NoDescriptors,
+            false => Self::Stranger(bytes),
+        }
+    }
 }
 
 /// Which end of a connection this is.
@@ -148,7 +164,7 @@ async fn read_greeting(
             read => filled += read,
         }
         if !banner.starts_with(&seen[..filled]) {
-            return Err(HandshakeError::Stranger(seen[..filled].to_vec()));
+            return Err(HandshakeError::unexpected(seen[..filled].to_vec()));
         }
     }
     let mut greeting = [0; size_of::<Greeting>()];

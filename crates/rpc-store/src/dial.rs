@@ -60,6 +60,7 @@ pub(crate) fn judge<T>(address: &str, handshake: Result<T, HandshakeError>) -> A
         HandshakeError::HungUp(_) => Ok(None),
         HandshakeError::WrongSecret => Err(StoreError::WrongSecret { address }),
         HandshakeError::Mismatch { .. } => Err(StoreError::Encryption { address, cause }),
+        HandshakeError::NoDescriptors => Err(StoreError::Refused { address, cause }),
         HandshakeError::Stranger(_) => Err(StoreError::NotAStore { address, cause }),
     }
 }

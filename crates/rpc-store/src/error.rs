@@ -77,6 +77,9 @@ pub enum StoreError {
          with env://) is still running"
     )]
     Disconnected { address: String, cause: String },
+    /// The store is there, and cannot take this connection.
+    #[error("the store at {address} turned this worker away: {cause}")]
+    Refused { address: String, cause: String },
     /// `env://` lacks one of its variables.
     #[error(
         "env:// needs {variable}: set it to {meaning}, or name another store in TENSOR_RPC_STORE"

@@ -52,7 +52,7 @@ async fn greet(stream: &mut TcpStream) -> Result<SocketAddr, HandshakeError> {
     let mut rest = [0; 14];
     let more = stream.try_read(&mut rest).unwrap_or(0);
     reply.extend(&rest[..more]);
-    Err(HandshakeError::Stranger(reply))
+    Err(HandshakeError::unexpected(reply))
 }
 
 impl TcpBackend {
