@@ -93,9 +93,9 @@ impl Secret {
         Self::new(&text).map_err(|_| SecretError::EmptyFile { path })
     }
 
-    /// A secret from text. Space around the text is ignored.
+    /// A secret from text. Space around the text is ignored, and so is a byte order mark.
     pub fn new(text: &str) -> Result<Secret, SecretError> {
-        match text.trim() {
+        match text.trim_start_matches('\u{feff}').trim() {
             "" => Err(SecretError::Empty),
             text => Ok(Self(
                 Hmac::new_from_slice(text.as_bytes()).expect("HMAC takes a key of any length"),

@@ -29,7 +29,7 @@ fn a_proof_covers_the_secret_the_purpose_and_the_split_of_its_parts() {
 
 #[test]
 fn text_is_trimmed_must_not_be_blank_and_is_never_shown() {
-    let [typed, clean] = [" word\n", "word"].map(|text| Secret::new(text).unwrap());
+    let [typed, clean] = ["\u{feff} word\r\n", "word"].map(|text| Secret::new(text).unwrap());
     assert_eq!(fingerprint(&typed), fingerprint(&clean));
     assert!(matches!(Secret::new(" \n"), Err(SecretError::Empty)));
     assert_eq!(format!("{clean:?}"), "Secret(..)");
