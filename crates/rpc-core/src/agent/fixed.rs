@@ -1,23 +1,36 @@
 //! Forming a fixed group: all meet on the roster, all check all device maps, and each opens its devices.
 
 use std::sync::Arc;
+use std::time::Duration;
 
-use rpc_store::{Claim, PrefixStore, Roster};
+use rpc_store::{Claim, PrefixStore, Roster, Store, StoreError, StoreUrl};
 use tokio::task::JoinSet;
 
 use super::join::{Applicant, Seating, open_devices, wishes_of};
 use crate::device::Assignment;
 use crate::error::JoinError;
 
+/// How long rank 0 waits for the others to finish reading. One of them may have died.
+const READING: Duration = Duration::from_secs(10);
+
 impl Applicant {
     pub(super) async fn meet_all(
         &self,
-        store: Arc<dyn rpc_store::Store>,
+        store: Arc<dyn Store>,
         claim: Claim,
         is_host: bool,
     ) -> Result<Seating, JoinError> {
         let roster = Roster::join(&*store, &self.secret, claim, self.time_left()).await?;
         let assignments = self.agree_on_devices(&roster, store.clone()).await?;
+        let is_pytorchs = matches!(
+            self.settings.store_url,
+            StoreUrl::Env | StoreUrl::Tcp { .. }
+        );
+        if is_pytorchs && self.store.is_none() {
+            // The group has formed, so no failure here counts.
+            let reading = finish_reading(store.clone(), &roster, is_host);
+            _ = tokio::time::timeout(READING, reading).await;
+        }
         let mut doorman = JoinSet::new();
         if roster.own_id == 0 && !is_host {
             let (roster, secret) = (roster.clone(), self.secret.clone());
@@ -38,7 +51,7 @@ impl Applicant {
     async fn agree_on_devices(
         &self,
         roster: &Roster,
-        store: Arc<dyn rpc_store::Store>,
+        store: Arc<dyn Store>,
     ) -> Result<Vec<Assignment>, JoinError> {
         let members = roster.members.iter();
         let group: Vec<_> = members
@@ -74,5 +87,22 @@ impl Applicant {
                 problem: String::from_utf8_lossy(&member.contact).into_owned(),
             }),
         }
+    }
+}
+
+/// Rank 0 may have PyTorch's server in its process, which unlike ours does not wait for its readers
+/// when the process ends. So it joins last.
+async fn finish_reading(
+    store: Arc<dyn Store>,
+    roster: &Roster,
+    is_host: bool,
+) -> Result<(), StoreError> {
+    let store = PrefixStore::new(format!("read-{:x}", u128::from_le_bytes(roster.run)), store);
+    let others = roster.members.len() as i64 - 1;
+    match roster.own_id {
+        0 if is_host || others == 0 => Ok(()),
+        0 => store.wait(&["all"], Some(READING)).await,
+        _ if store.add("count", 1).await? == others => store.set("all", b"1").await,
+        _ => Ok(()),
     }
 }

@@ -29,9 +29,9 @@ use crate::{observe, rref};
 pub(super) struct Applicant {
     pub(super) name: String,
     deadline: Moment,
-    settings: Settings,
+    pub(super) settings: Settings,
     pub(super) secret: Secret,
-    store: Option<Arc<dyn Store>>,
+    pub(super) store: Option<Arc<dyn Store>>,
     states: States,
     carriers: Vec<Arc<dyn Carrier>>,
     introduction: Introduction,
