@@ -14,6 +14,7 @@ pub use crate::peer::ReferenceCounts;
 pub use crate::wire::Raw;
 
 use crate::call::{self, Handler, Hold, Hub, Mode};
+use crate::id::Seat;
 use crate::wire::MAX_LABEL;
 use crate::{Agent, AgentBuilder, Call, DeviceMap, RRef, ToWorker, WorkerInfo};
 
@@ -44,6 +45,23 @@ pub fn call(function: impl Into<Cow<'static, str>>, arguments: Raw, depth: u16) 
     let mut call = Call::encoded(function.into(), Ok(arguments.0));
     (call.options.is_bound, call.options.depth) = (true, depth);
     call
+}
+
+/// A [`call`] that was let into a full queue, where one from Rust would have failed as `Overloaded`.
+#[derive(Debug)]
+pub struct Overflow(Seat, u64);
+
+/// This thread's last call, if that overflowed. Unless its caller waits for the reply, it should wait for room.
+#[inline]
+pub fn overflow() -> Option<Overflow> {
+    Hub::take_overflow().map(|(peer, id)| Overflow(peer, id))
+}
+
+impl Overflow {
+    /// Waits until the queue has room again, or the call has left it.
+    pub async fn room(self, agent: &Agent) {
+        agent.hub().room_behind(self.0, self.1).await;
+    }
 }
 
 /// Says what the binding's user has called, for logs, metrics, traces and the group's status.

@@ -105,6 +105,36 @@ def a_reference_is_to_the_finished_value(device: str) -> None:
     expect(rpc.rpc_sync("caller", fetch, (rref,)), x + 1)
 
 
+class Register:
+    def __init__(self, device: str) -> None:
+        self.x = torch.zeros(1000, device=device)
+
+    def increment(self) -> None:
+        self.x.copy_(slowly(self.x))
+
+    def double(self) -> Any:
+        return self.x.mul_(2)
+
+
+@check
+def changes_to_a_value_take_effect_in_turn(device: str) -> None:
+    register = rpc.remote("callee", Register, (device,)).rpc_sync()
+    register.increment()
+    expect(register.double(), torch.full((1000,), 2.0, device=device))
+
+
+@rpc.functions.async_execution
+def resume_after_a_call(x: Any) -> Any:
+    launched = slowly(x)
+    return rpc.rpc_async("caller", int).then(lambda _: launched + 1)
+
+
+@check
+def a_callback_follows_its_handlers_kernels(device: str) -> None:
+    x = torch.zeros(1000, device=device)
+    expect(rpc.rpc_sync("callee", resume_after_a_call, (x,)), x + 2)
+
+
 @check
 def a_futures_value_may_have_references(device: str) -> None:
     x = torch.ones(3, device=device)

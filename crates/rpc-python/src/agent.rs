@@ -212,7 +212,7 @@ impl Agent {
     ) -> PyResult<Pending> {
         let to = self.0.find(&to)?;
         let request = self.request(Address::python(&to, CALL), func, (args, kwargs), timeout)?;
-        Ok(request.start(future, |call| self.0.agent.call(&to, call)))
+        request.start(future, |call| self.0.agent.call(&to, call))
     }
 
     fn remote<'py>(
@@ -226,7 +226,7 @@ impl Agent {
         let to = self.0.find(&to)?;
         let request = self.request(Address::python(&to, MAKE), func, (args, kwargs), timeout)?;
         let made =
-            request.leave(|call, timeout| (self.0.agent.remote(&to, call.returning()), timeout));
+            request.leave(|call, timeout| (self.0.agent.remote(&to, call.returning()), timeout))?;
         Ok(Reference::making(&self.0, made))
     }
 
@@ -246,8 +246,7 @@ impl Agent {
     fn tell<'py>(&self, to: Object<'py>, func: Object<'py>, args: Object<'py>) -> PyResult<()> {
         let to = self.0.find(&to)?;
         let request = self.control((&to, QUICK_CONTROL), func, args)?;
-        request.leave(|call, _| self.0.agent.call(&to, call).detach());
-        Ok(())
+        request.leave(|call, _| self.0.agent.call(&to, call).detach())
     }
 
     /// For a slow function of distributed autograd's. It runs whether or not its result is waited for.

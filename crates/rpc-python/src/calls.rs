@@ -148,10 +148,14 @@ impl<'py> Request<'py> {
     }
 
     /// For a call whose result does not come back. `send` is also given its timeout.
-    pub(crate) fn leave<T: Send>(self, send: impl FnOnce(Call<Raw>, Duration) -> T + Send) -> T {
+    pub(crate) fn leave<T: Send>(
+        self,
+        send: impl FnOnce(Call<Raw>, Duration) -> T + Send,
+    ) -> PyResult<T> {
         let timeout = self.subject.timeout;
-        let ((sent, _), _) = self.send(|call| send(call, timeout));
-        sent
+        let ((sent, _), subject) = self.send(|call| send(call, timeout));
+        wait_for_room(&subject.worker)?;
+        Ok(sent)
     }
 
     #[inline]
@@ -179,7 +183,7 @@ impl<'py> Request<'py> {
         self,
         future: Bound<'py, PyAny>,
         send: impl FnOnce(Call<Raw>) -> Reply<Raw> + Send,
-    ) -> Pending {
+    ) -> PyResult<Pending> {
         let chore = Chore::new(&self.subject.worker.agent);
         let ((reply, _), subject) = self.send(send);
         binding::leave_pool();
@@ -194,7 +198,19 @@ impl<'py> Request<'py> {
             future: future.unbind(),
             _chore: chore,
         });
-        Pending(promise)
+        wait_for_room(&promise.worker)?;
+        Ok(Pending(promise))
+    }
+}
+
+/// Holds back a caller that would otherwise queue calls faster than they leave.
+#[inline]
+fn wait_for_room(worker: &Worker) -> PyResult<()> {
+    match binding::overflow() {
+        None => Ok(()),
+        Some(call) => Python::attach(|py| {
+            py.detach(|| binding::block_on_while(call.room(&worker.agent), &mut check_signals))
+        }),
     }
 }
 

@@ -109,6 +109,22 @@ impl Contexts {
         id
     }
 
+    /// An id above all of this rank's that have been heard of here.
+    fn next_of(&self, rank: u64) -> u64 {
+        let books = self.0.lock();
+        let mut alive = books
+            .alive
+            .range(rank << NUMBER_BITS..(rank + 1) << NUMBER_BITS);
+        let told = books.news.get(&rank).map_or(0, |news| news.0);
+        told.max(alive.next_back().map_or(0, |(id, _)| id + 1))
+    }
+
+    /// For a worker whose earlier life had a clock that was ahead.
+    fn skip_to(&self, id: u64) {
+        let (next, _) = &mut self.0.lock().own;
+        *next = id.max(*next);
+    }
+
     /// Gives the news that one of this worker's own has ended.
     fn close(&self, id: u64) -> (u64, Vec<u64>) {
         let (next, open) = &mut self.0.lock().own;

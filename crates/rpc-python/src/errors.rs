@@ -3,8 +3,8 @@
 use std::fmt::Display;
 use std::time::Duration;
 
-use pyo3::PyErr;
 use pyo3::exceptions::{PyRuntimeError, PyValueError};
+use pyo3::prelude::*;
 use rpc_core::store::RosterError;
 use rpc_core::{CallError, CallErrorKind, JoinError};
 
@@ -21,7 +21,7 @@ pub(crate) fn of_call(error: &CallError, function: &str, timeout: Duration) -> P
     } else {
         "did not run"
     };
-    runtime(match error.kind() {
+    let text = match error.kind() {
         CallErrorKind::TimedOut => format!(
             "RPC ran for more than set timeout ({} ms): {function} on {peer:?} {ran}",
             timeout.as_millis()
@@ -37,14 +37,32 @@ pub(crate) fn of_call(error: &CallError, function: &str, timeout: Duration) -> P
             "{function} on {peer:?} failed, and {ran}: {}",
             in_python_terms(kind)
         ),
+    };
+    match error.kind() {
+        CallErrorKind::TimedOut => typed("CallTimeoutError", text),
+        CallErrorKind::LinkBroken(_) => typed("LinkBrokenError", text),
+        CallErrorKind::PeerDead(_) => typed("PeerDeadError", text),
+        _ => runtime(text),
+    }
+}
+
+/// One of the package's subclasses of `RuntimeError`.
+fn typed(class: &str, text: String) -> PyErr {
+    Python::attach(|py| {
+        let made = (py.import("tensor_rpc._exceptions"))
+            .and_then(|module| module.call_method1(class, (text,)));
+        made.map_or_else(|error| error, PyErr::from_value)
     })
 }
 
 /// For a use of a value that `owner` has not made in time.
 pub(crate) fn late(owner: &str) -> PyErr {
-    runtime(format_args!(
-        "RRef creation via rpc.remote() timed out on {owner:?}: RPC ran for more than set timeout"
-    ))
+    typed(
+        "CallTimeoutError",
+        format!(
+            "RRef creation via rpc.remote() timed out on {owner:?}: RPC ran for more than set timeout"
+        ),
+    )
 }
 
 fn in_python_terms(text: impl Display) -> String {

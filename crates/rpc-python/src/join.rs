@@ -96,9 +96,6 @@ pub(crate) fn join(
     if is_unset("TENSOR_RPC_MAX_THREADS") {
         builder = builder.max_threads(threads.saturating_mul(8).max(1024));
     }
-    if is_unset("TENSOR_RPC_CALL_QUEUE") {
-        builder = builder.call_queue(usize::MAX / 2);
-    }
     if is_unset("TENSOR_RPC_JOIN_TIMEOUT") {
         builder = builder.join_timeout(Duration::from_mins(30));
     }

@@ -23,8 +23,8 @@ pub(crate) struct Kept(Option<Contents>);
 struct Contents {
     /// The value, or the report of the exception that making it raised.
     outcome: Result<Py<PyAny>, Py<PyAny>>,
-    /// With devices: where torch's streams were when it was made.
-    marks: Option<Py<PyAny>>,
+    /// With devices: the streams on which it was made and has been used.
+    uses: Option<Py<PyAny>>,
 }
 
 impl Kept {
@@ -33,14 +33,14 @@ impl Kept {
         worker: &Worker,
         outcome: Result<Bound<'_, PyAny>, Bound<'_, PyAny>>,
     ) -> PyResult<Self> {
-        let mark = || {
-            python!(py, "tensor_rpc._cuda", "mark")?
+        let uses = || {
+            python!(py, "tensor_rpc._cuda", "Uses")?
                 .call0()
                 .map(Bound::unbind)
         };
         Ok(Self(Some(Contents {
             outcome: outcome.map(Bound::unbind).map_err(Bound::unbind),
-            marks: worker.has_devices.then(mark).transpose()?,
+            uses: worker.has_devices.then(uses).transpose()?,
         })))
     }
 
@@ -49,9 +49,9 @@ impl Kept {
         &self,
         py: Python<'py>,
     ) -> PyResult<Result<Bound<'py, PyAny>, Bound<'py, PyAny>>> {
-        let Contents { outcome, marks } = self.0.as_ref().expect("taken only to be dropped");
-        if let Some(marks) = marks {
-            python!(py, "tensor_rpc._cuda", "follow")?.call1((marks,))?;
+        let Contents { outcome, uses } = self.0.as_ref().expect("taken only to be dropped");
+        if let Some(uses) = uses {
+            uses.call_method0(py, intern!(py, "join"))?;
         }
         let bind = |object: &Py<PyAny>| object.bind(py).clone();
         Ok(outcome.as_ref().map(bind).map_err(bind))
@@ -185,9 +185,8 @@ impl Reference {
         kwargs: Option<Bound<'py, PyDict>>,
         timeout: f64,
     ) -> PyResult<Pending> {
-        Ok(self
-            .request(method, args, kwargs, timeout)?
-            .start(future, |call| self.rref.call(call)))
+        self.request(method, args, kwargs, timeout)?
+            .start(future, |call| self.rref.call(call))
     }
 
     fn remote<'py>(
@@ -201,7 +200,7 @@ impl Reference {
         let made = request.leave(|call, timeout| {
             let keeping = self.rref.with().timeout(timeout).remote();
             (keeping.call(call.returning()), timeout)
-        });
+        })?;
         Ok(Self::making(&self.worker, made))
     }
 }

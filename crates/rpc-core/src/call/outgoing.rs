@@ -220,7 +220,8 @@ impl Hub {
             target,
             sketch,
         };
-        let id = match state.outbox.submit(call, aim.when_full == WhenFull::Wait) {
+        let is_patient = aim.when_full == WhenFull::Wait || options.is_bound;
+        let id = match state.outbox.submit(call, is_patient) {
             Ok(Admission::Departs(departure)) => {
                 let id = departure.id;
                 self.depart_in_stream(state, departure, (others, options.is_bound), now);
@@ -228,6 +229,9 @@ impl Hub {
             }
             Ok(Admission::Queued(id, account)) => {
                 state.track(id).inspect(|track| track.note(Step::Queued));
+                if options.is_bound && state.outbox.overflows(id) {
+                    Self::note_overflow(peer.seat, id);
+                }
                 self.want_link(peer, &mut state);
                 drop(state);
                 if target.is_some() {

@@ -1,15 +1,52 @@
 //! Waiting until a peer can be called.
 
+use std::cell::Cell;
 use std::sync::Arc;
 
 use super::context;
 use super::hub::{Hub, Peer, PeerState};
 use super::session::Session;
 use crate::error::{CallError, CallErrorKind};
-use crate::id::WorkerKey;
+use crate::id::{Seat, WorkerKey};
 use crate::memory::Buffer;
 
+thread_local! {
+    /// The callee and number of a binding's call that has just filled its queue.
+    static OVERFLOW: Cell<Option<(Seat, u64)>> = const { Cell::new(None) };
+}
+
 impl Hub {
+    pub(super) fn note_overflow(peer: Seat, call: u64) {
+        OVERFLOW.set(Some((peer, call)));
+    }
+
+    #[inline]
+    pub(crate) fn take_overflow() -> Option<(Seat, u64)> {
+        OVERFLOW.take()
+    }
+
+    /// Waits until `call` is no longer in a full queue.
+    pub(crate) async fn room_behind(self: &Arc<Self>, peer: Seat, call: u64) {
+        let Some(peer) = self.peer(WorkerKey::Seat(peer)) else {
+            return;
+        };
+        loop {
+            let changed = peer.changed.notified();
+            let session = {
+                let mut state = peer.state.lock();
+                if !state.outbox.overflows(call) {
+                    return;
+                }
+                state.wants_credit = true;
+                state.session.clone()
+            };
+            if let Some(session) = session {
+                self.rest(&session);
+            }
+            changed.await;
+        }
+    }
+
     /// Waits until a call of any size, made from here, would leave at once.
     pub(crate) async fn ready(
         self: &Arc<Self>,

@@ -202,6 +202,18 @@ impl<F, W, T: Copy> Outbox<F, W, T> {
         Account::at_depth(depth).all(|account| self.would_depart(account))
     }
 
+    fn is_full(&self, account: Account) -> bool {
+        // Calls that wait only for the link have their credit already.
+        let credit = if self.linked { 0 } else { self.window };
+        self.balances[account.0].queued >= self.queue_limit.saturating_add(credit)
+    }
+
+    /// Whether this call is in a queue that is full.
+    pub(crate) fn overflows(&self, id: u64) -> bool {
+        (self.calls.get(&id))
+            .is_some_and(|it| matches!(it.stage, Stage::Queued(_)) && self.is_full(it.account))
+    }
+
     /// Gives the call back if its queue is full, unless the caller is `patient`.
     #[inline(always)]
     pub(crate) fn submit(
@@ -216,12 +228,7 @@ impl<F, W, T: Copy> Outbox<F, W, T> {
                 Balance::default,
             );
         }
-        // Calls that wait only for the link have their credit already.
-        let credit = if self.linked { 0 } else { self.window };
-        if !departs
-            && !patient
-            && self.balances[call.account.0].queued >= self.queue_limit.saturating_add(credit)
-        {
+        if !departs && !patient && self.is_full(call.account) {
             return Err(call);
         }
         self.last_id += 1;

@@ -9,6 +9,7 @@ from ._agent import get_current as _get_current_rpc_agent
 from ._agent import is_set as _is_current_rpc_agent_set
 from ._by_name import expose
 from ._debug import _get_debug_info, _rref_context_get_debug_info
+from ._exceptions import CallTimeoutError, LinkBrokenError, PeerDeadError
 from ._futures import Future
 from ._init import init_rpc
 from ._install import install
@@ -40,7 +41,10 @@ if _torch.torch is not None:
 __all__ = [
     "BackendType",
     "BackendValue",
+    "CallTimeoutError",
     "Future",
+    "LinkBrokenError",
+    "PeerDeadError",
     "PyRRef",
     "RRef",
     "RpcBackendOptions",

@@ -113,15 +113,21 @@ def start(agent: TensorPipeAgent) -> None:
 def _be_known() -> None:
     """Returns once every member of a dynamic group can call this worker.
 
-    A member answers only once it knows its caller, so even its refusal will do.
+    A member answers only once it knows its caller, so even its refusal will do. Its answer keeps
+    this worker from reusing the autograd contexts of an earlier one with its rank.
     """
+    _, rank = native.worker(None)
     futures = [
-        _futures.start(native.start, [], name, is_set, None, None, -1)
+        _futures.start(native.start, [], name, _next_context_of, (rank,), None, -1)
         for name, _ in native.workers()
     ]
     for future in futures:
         with contextlib.suppress(RuntimeError):
-            future.wait()
+            native.contexts.skip_to(future.wait())
+
+
+def _next_context_of(rank: int) -> int:
+    return native.contexts.next_of(rank)
 
 
 def stop() -> None:

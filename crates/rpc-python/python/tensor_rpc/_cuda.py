@@ -1,5 +1,6 @@
 """Torch's CUDA streams for handlers, callbacks and the values behind references."""
 
+from collections.abc import Callable
 from typing import Any
 
 from . import _agent
@@ -40,3 +41,29 @@ def mark() -> list[tuple[Any, Any]]:
 def follow(marks: list[tuple[Any, Any]]) -> None:
     for device, event in marks:
         torch.cuda.current_stream(device).wait_event(event)
+
+
+class Uses:
+    """Orders the uses of one value, any of which may change it in place."""
+
+    def __init__(self) -> None:
+        self._made = mark()
+        self._streams: set[tuple[Any, Any]] = set()
+
+    def join(self) -> None:
+        """The current streams follow its making, and what its users have launched so far."""
+        follow(self._made)
+        for device, stream in list(self._streams):
+            torch.cuda.current_stream(device).wait_stream(stream)
+        self._streams.update([(it, torch.cuda.current_stream(it)) for it in _agent.devices])
+
+
+def following_current_streams(callback: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """A callback runs on other streams, and may use what was launched before it was attached."""
+    marks = mark()
+
+    def resume(future: Any) -> Any:
+        follow(marks)
+        return callback(future)
+
+    return resume

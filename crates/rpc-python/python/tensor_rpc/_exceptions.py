@@ -1,4 +1,4 @@
-"""A handler's exception, as it travels to its caller."""
+"""The errors of calls, and a handler's exception as it travels to its caller."""
 
 import contextlib
 import sys
@@ -13,13 +13,30 @@ Report = tuple[str, tuple[str, ...]]
 _TEXT = "_rpc_text"
 
 
+class CallTimeoutError(RuntimeError):
+    """The call's timeout has passed. Its text says whether it may have run."""
+
+
+class LinkBrokenError(RuntimeError):
+    """The link broke under the call, which may have run. The next call dials again."""
+
+
+class PeerDeadError(RuntimeError):
+    """The worker that was called has crashed, or stayed silent past the heartbeat limit."""
+
+
+# They speak of one call. Passed on from a nested call, they would be taken for the outer one's.
+_OF_ONE_CALL = CallTimeoutError, LinkBrokenError, PeerDeadError
+
+
 def report(error: BaseException, worker: str, rank: int) -> Report:
     """Also prints it, since nobody may be waiting for the result."""
     lines = "".join(traceback.format_exception(error))
     text = f"On WorkerInfo(id={rank}, name={worker}):\n{_headline(error)}\n{lines}"
     text = text.encode(errors="backslashreplace").decode()
     print(text, file=sys.stderr)
-    classes = [class_ for class_ in type(error).__mro__ if issubclass(class_, Exception)]
+    lineage = type(error).__mro__
+    classes = [it for it in lineage if issubclass(it, Exception) and it not in _OF_ONE_CALL]
     return text, tuple(f"{class_.__module__}:{class_.__qualname__}" for class_ in classes)
 
 
@@ -28,14 +45,18 @@ def _headline(error: BaseException) -> str:
     match error.args:
         case (str(message),):
             return f"{type(error).__name__}('{message}')"
-    return repr(error)
+    try:
+        return repr(error)
+    except Exception:
+        return type(error).__name__
 
 
 def rebuild(report: Report) -> Exception:
     """An exception of the same class or, if that is unknown here, of its nearest base."""
     text, names = report
     for name in names:
-        with contextlib.suppress(AttributeError, ImportError):
+        # Importing its module can raise anything.
+        with contextlib.suppress(Exception):
             return _make(resolve(name), text)
     return RuntimeError(text)
 
@@ -50,7 +71,16 @@ def _make(class_: type[Exception], text: str) -> Exception:
             f"Original exception on remote side was {text}",
         )
     vars(exception)[_TEXT] = text
+    if not _shows(exception, text):
+        exception.__cause__ = RuntimeError(text)
     return exception
+
+
+def _shows(exception: Exception, text: str) -> bool:
+    """A class may ignore its argument, or have a `__str__` of its own."""
+    with contextlib.suppress(Exception):
+        return text in str(exception) or repr(text) in str(exception)
+    return False
 
 
 def twin(error: Exception) -> Exception:

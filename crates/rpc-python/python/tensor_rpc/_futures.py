@@ -65,6 +65,7 @@ class CallFuture(Future[T]):
     _pending: _native.Pending
     # A waiter must not run callbacks, which may need a lock that it holds.
     _has_callbacks = False
+    _has_devices = False
 
     if not TYPE_CHECKING:
         __init__ = AnyFuture.__init__
@@ -85,12 +86,19 @@ class CallFuture(Future[T]):
         return result
 
     def add_done_callback(self, callback: Callable[[Any], object]) -> None:
-        self._has_callbacks = True
-        super().add_done_callback(callback)
+        super().add_done_callback(self._attach(callback))
 
     def then(self, callback: Callable[[Any], Any]) -> Any:
+        return super().then(self._attach(callback))
+
+    def _attach(self, callback: Callable[[Any], Any]) -> Callable[[Any], Any]:
         self._has_callbacks = True
-        return super().then(callback)
+        if not self._has_devices:
+            return callback
+        # It imports this module.
+        from . import _cuda
+
+        return _cuda.following_current_streams(callback)
 
     def __await__(self) -> Generator[Any, None, T]:
         return await_future(self)
@@ -106,5 +114,7 @@ def fail(future: Any, error: BaseException) -> None:
 
 def start(call: Callable[..., _native.Pending], devices: list[Any], *args: Any) -> CallFuture[Any]:
     future: CallFuture[Any] = CallFuture(devices)
+    if devices:
+        future._has_devices = True
     future._pending = call(future, *args)
     return future

@@ -47,6 +47,8 @@ def plan(init_method: str, rank: int, world_size: int | None) -> Plan:
     if url.scheme == "file":
         if not url.path:
             raise _error(url, "path missing")
+        if url.netloc.lower() not in ("", "localhost"):
+            raise _error(url, f"the path must be absolute, with a third slash: {init_method!r}")
         # The path itself is left to a process group, whose store has another format.
         result.url = f"file://{url.path}.tensor-rpc"
         return result

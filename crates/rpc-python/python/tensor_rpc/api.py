@@ -69,7 +69,10 @@ def rpc_async(
     kwargs: Mapping[str, Any] | None = None,
     timeout: float = UNSET_RPC_TIMEOUT,
 ) -> _futures.CallFuture[Any]:
-    """As `rpc_sync`, but returns a future at once. The arguments are sent as they are now."""
+    """As `rpc_sync`, but returns a future at once. The arguments are sent as they are now.
+
+    It waits only while the queue of calls to that worker is full.
+    """
     request = _agent.native.start, _agent.devices, to, func, args, kwargs, timeout
     if profiler._is_profiler_enabled:
         future = _profiling.call("async", func, to, _futures.start, *request)
@@ -147,7 +150,7 @@ def _all_gather(
     By default it waits for them without limit, and only the values' own handling is timed.
     """
     native = _agent.native
-    names = list(worker_names or native.python_workers())
+    names = list(worker_names or ()) or _everyone()
     gathered, handling = native.all_gather(obj, names, max(timeout, 0))
     limit = native.timeout if timeout == UNSET_RPC_TIMEOUT else timeout
     if handling > limit > 0:
@@ -158,9 +161,18 @@ def _all_gather(
     return gathered
 
 
+def _everyone() -> list[str]:
+    names = _agent.native.python_workers()
+    if not _agent.get_current().is_static_group:
+        raise RuntimeError(
+            "workers may still be joining this dynamic group, so name the workers of a round"
+        )
+    return names
+
+
 def _barrier(worker_names: Iterable[str]) -> None:
     """Waits for these workers, or with none for all. As in PyTorch, a failure is only logged."""
-    names = list(worker_names) or _agent.native.python_workers()
+    names = list(worker_names) or _everyone()
     try:
         _all_gather(None, names)
     except RuntimeError:
