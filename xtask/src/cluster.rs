@@ -19,10 +19,12 @@ pub(crate) fn test(sh: &Shell, args: &[OsString]) -> Result<()> {
         "cargo clippy {workspace...} {HUB} {FEATURE} --test cluster -- -D warnings"
     )
     .run()?;
-    let pytorch = python::with_pytorch(sh)?;
+    python::build(sh)?;
+    let (pytorch, packages) = (python::with_pytorch(sh)?, python::packages(sh, "debug")?);
     let tests = cmd!(
         sh,
         "cargo test {workspace...} {FEATURE} --test cluster -- {args...}"
     );
-    Ok(tests.env("PYTORCH_BIN", pytorch).run()?)
+    let variables = [("PYTORCH_BIN", pytorch), ("PYTHONPATH", packages)];
+    Ok(tests.envs(variables).run()?)
 }

@@ -77,25 +77,36 @@ pub(crate) fn lay_out(sh: &Shell, built: &Path, folder: &Path) -> Result<()> {
     )?)
 }
 
-/// An interpreter that has PyTorch, and the package as cargo has built it in this profile's folder.
-fn interpreter<'a>(sh: &'a Shell, profile: &str) -> Result<Cmd<'a>> {
-    let (programs, built) = (with_pytorch(sh)?, target_subfolder(profile));
+/// A folder for `PYTHONPATH`, with the package as cargo has built it in this profile's folder.
+pub(crate) fn packages(sh: &Shell, profile: &str) -> Result<PathBuf> {
+    let built = target_subfolder(profile);
     let packages = built.join("python-packages");
     lay_out(sh, &built, &packages)?;
+    Ok(packages)
+}
+
+/// An interpreter that has PyTorch and those [`packages`].
+fn interpreter<'a>(sh: &'a Shell, profile: &str) -> Result<Cmd<'a>> {
+    let (programs, built) = (with_pytorch(sh)?, target_subfolder(profile));
     Ok(cmd!(sh, "{programs}/python")
         .envs([throwaway_secret()])
-        .env("PYTHONPATH", packages)
+        .env("PYTHONPATH", packages(sh, profile)?)
         .env("RUST_EXAMPLES", built.join("examples"))
         // Each process would compile torch anew.
         .env_remove("PYTHONDONTWRITEBYTECODE"))
 }
 
-/// Runs Python with these arguments. Selecting the whole workspace reuses the tests' builds.
-pub(crate) fn run(sh: &Shell, args: &[OsString]) -> Result<()> {
+/// Builds the debug package. Selecting the whole workspace reuses the tests' builds.
+pub(crate) fn build(sh: &Shell) -> Result<()> {
     let workspace = &workspace();
     // If selected, the macros get other debug settings than in `cargo test`, and all above them is rebuilt.
     let build = cmd!(sh, "cargo build {workspace...} --all-targets");
-    build.args(["--exclude", "rpc-macros"]).run()?;
+    Ok(build.args(["--exclude", "rpc-macros"]).run()?)
+}
+
+/// Runs Python with these arguments.
+pub(crate) fn run(sh: &Shell, args: &[OsString]) -> Result<()> {
+    build(sh)?;
     Ok(interpreter(sh, "debug")?.args(args).run()?)
 }
 

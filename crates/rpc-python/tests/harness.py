@@ -14,9 +14,16 @@ import textwrap
 import time
 from pathlib import Path
 
+import pytest
 import tensor_rpc as rpc
 
-LIMIT = 180
+
+def scale(quick, full):
+    """For tests that run small every time, and at full scale on request."""
+    return full if "RPC_TESTKIT_FULL_SCALE" in os.environ else quick
+
+
+LIMIT = scale(180, 7200)
 FORK = multiprocessing.get_context("fork")
 
 
@@ -49,18 +56,22 @@ def join(rank, size, init_method, **options):
     rpc.init_rpc(f"w{rank}", rank=rank, world_size=size, rpc_backend_options=options)
 
 
-def group(size=2, link="shm", **options):
-    """Runs the test on "w0", while "w1" and any others serve."""
+def group(size=2, link="shm", variables=(), loses=None, **options):
+    """Runs the test on "w0", while "w1" and any others serve. The worker `loses` must die in it."""
 
     def decorate(test):
         @functools.wraps(test)
         def run(*args, **kwargs):
             def work(rank):
                 os.environ["TENSOR_RPC_TRANSPORTS"] = kwargs.get("link", link)
+                os.environ.update(variables)
                 join(rank, size, Path(folder, "store").as_uri(), **options)
                 if rank == 0:
                     test(*args, **kwargs)
-                rpc.shutdown()
+                if loses is None:
+                    return rpc.shutdown()
+                with pytest.raises(RuntimeError, match=f'without "{loses}"'):
+                    rpc.shutdown()
 
             with tempfile.TemporaryDirectory() as folder:
                 fork(work, size)
@@ -104,6 +115,16 @@ def rust_program(name):
 
 def resident_bytes():
     return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+
+def sockets(listening):
+    """Copies of this process's TCP sockets that listen, or of those that do not."""
+    for entry in list(Path("/proc/self/fd").iterdir()):
+        if entry.is_socket():
+            with socket.socket(fileno=os.dup(int(entry.name))) as it:
+                listens = it.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN)
+                if it.family != socket.AF_UNIX and listens == listening:
+                    yield it
 
 
 def identity(value):

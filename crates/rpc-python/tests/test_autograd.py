@@ -447,3 +447,26 @@ def test_a_hook_can_call_while_more_claims_wait_than_the_window_holds(monkeypatc
             assert autograd.get_gradients(context)[WEIGHTS[0]].tolist() == [2, 2, 2]
 
     run()
+
+
+def test_a_successor_whose_clock_is_a_year_behind_gets_its_gradients(tmp_path):
+    def work(rank):
+        url, x = (tmp_path / "store").as_uri(), torch.full((2,), 3.0, requires_grad=True)
+        if rank == 0:
+            join(0, None, url)
+            return until((tmp_path / "done").exists, 150)
+        for years_ahead in 1, 0:
+            join(1, None, url)
+            until(lambda: len(rpc._agent.native.workers()) == 2)
+            if years_ahead:
+                # Contexts are numbered by the clock, in steps of 16 microseconds.
+                with autograd.context() as now:
+                    rpc._agent.native.contexts.skip_to(now + 365 * 86_400 * 62_500)
+            with autograd.context() as context:
+                autograd.backward(context, [rpc.rpc_sync("w0", torch.square, (x,)).sum()])
+                assert autograd.get_gradients(context)[x].tolist() == [6, 6]
+            until(lambda: rpc.rpc_sync("w0", held)[1] == "0")
+            rpc.shutdown()
+        (tmp_path / "done").touch()
+
+    fork(work, 2)

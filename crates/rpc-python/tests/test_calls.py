@@ -1,39 +1,18 @@
-"""Calls, futures, references and failures."""
+"""Calls, their nesting and timeouts, and futures."""
 
 import asyncio
 import concurrent.futures
 import contextlib
 import gc
-import os
 import sys
 import threading
 import time
-import weakref
 
 import pytest
 import tensor_rpc as rpc
 import torch
-from harness import echo, fork, group, identity, join, resident_bytes, until
-
-gate = threading.Event()
-log = []
-
-
-def open_gate():
-    gate.set()
-
-
-def note(entry):
-    log.append(entry)
-
-
-def read_log():
-    return log
-
-
-def note_after_gate(entry):
-    gate.wait()
-    log.append(entry)
+from functions import Tracked, alive, fail, gate, log, note, note_after_gate, open_gate, read_log
+from harness import echo, group, identity, until
 
 
 def bounce(depth, how):
@@ -55,6 +34,13 @@ def bounce(depth, how):
 @group(num_worker_threads=1)
 def test_nested_calls_never_exhaust_the_pool(how):
     assert bounce(40, how) == 40
+
+
+@pytest.mark.parametrize("how", ["sync", "remote"])
+@group(num_worker_threads=2)
+def test_a_thousand_concurrent_round_trips_finish_on_two_threads(how):
+    futures = [rpc.rpc_async("w1", bounce, (2, how)) for _ in range(1000)]
+    assert torch.futures.wait_all(futures) == [2] * 1000
 
 
 def thread_count():
@@ -110,39 +96,6 @@ def test_a_handler_inherits_no_deadline():
     until(lambda: log == ["nested", "after"])
 
 
-def fail(text):
-    raise KeyError(text)
-
-
-def fail_with_local_class():
-    class Local(ValueError):
-        pass
-
-    raise Local("only here")
-
-
-@group()
-def test_an_exception_keeps_its_type_text_and_traceback():
-    text = "naïve 数 \\n"
-    for get in (
-        lambda: rpc.rpc_sync("w1", fail, (text,)),
-        lambda: rpc.rpc_async("w1", fail, (text,)).wait(),
-        lambda: rpc.remote("w1", fail, (text,)).to_here(),
-        lambda: rpc.remote("w1", fail, (text,)).rpc_sync().anything(),
-    ):
-        with pytest.raises(KeyError) as caught:
-            get()
-        assert all(part in caught.value.args[0] for part in (text, "name=w1", "in fail\n"))
-    with pytest.raises(ValueError, match="Local: only here"):
-        rpc.rpc_sync("w1", fail_with_local_class)
-    with pytest.raises(RuntimeError, match="SystemExit"):
-        rpc.rpc_sync("w1", exit_handler)
-
-
-def exit_handler():
-    raise SystemExit(3)
-
-
 @group()
 def test_bad_calls_name_their_fault():
     for error, text, call in (
@@ -188,89 +141,6 @@ def test_callbacks_may_block_and_never_run_on_a_waiter():
         for future in futures:
             future.wait()
     assert sorted(torch.futures.wait_all(chained)) == list(range(20))
-
-
-def chain(left):
-    note(left)
-    if left:
-        later = lambda _: (time.sleep(0.05), rpc.rpc_async("w0", chain, (left - 1,)))  # noqa: E731
-        rpc.rpc_async("w1", time.sleep, (0.01,)).then(later)
-
-
-def test_shutdown_waits_for_calls_that_callbacks_make(tmp_path):
-    def work(rank):
-        join(rank, 2, (tmp_path / "store").as_uri())
-        if rank == 0:
-            chain(5)
-        rpc.shutdown()
-        assert rank == 1 or log == [5, 4, 3, 2, 1, 0]
-
-    fork(work, 2)
-
-
-alive = weakref.WeakSet()
-
-
-class Tracked:
-    def __init__(self):
-        alive.add(self)
-        self.layer = torch.nn.Identity()
-
-    @classmethod
-    def count(cls):
-        return len(alive)
-
-
-@group(size=3)
-def test_a_value_lives_as_long_as_any_reference():
-    holder = rpc.remote("w2", identity, ([rpc.remote("w1", Tracked)],))
-    assert holder.to_here()[0].rpc_sync().layer(5) == 5
-    assert rpc.rpc_sync("w1", Tracked.count) == 1
-    del holder
-    until(lambda: rpc.rpc_sync("w1", Tracked.count) == 0)
-
-
-def test_a_dead_peer_fails_calls_and_shutdown(tmp_path):
-    def work(rank):
-        join(rank, 3, (tmp_path / "store").as_uri())
-        if rank == 0:
-            rref, waiting = rpc.remote("w1", int), rpc.rpc_async("w1", note_after_gate, (0,))
-            for get in lambda: rpc.rpc_sync("w1", os._exit, (0,)), waiting.wait, rref.to_here:
-                with pytest.raises(RuntimeError, match="dead"):
-                    get()
-            assert rpc.rpc_sync("w2", identity, (1,)) == 1
-        with pytest.raises(RuntimeError, match='without "w1"'):
-            rpc.shutdown()
-        assert not rpc._is_current_rpc_agent_set()
-
-    fork(work, 3)
-
-
-def test_a_shutdown_that_times_out_names_who_is_missing(tmp_path):
-    def work(rank):
-        join(rank, 2, (tmp_path / "store").as_uri())
-        if rank == 0:
-            with pytest.raises(RuntimeError, match="w1"):
-                rpc.shutdown(timeout=0.2)
-            (tmp_path / "done").touch()
-        until((tmp_path / "done").exists)
-
-    fork(work, 2)
-
-
-@group()
-def test_memory_stays_flat():
-    x = torch.ones(3000)
-
-    def traffic():
-        for _ in range(1500):
-            rpc.rpc_async("w1", identity, (echo(x),)).wait()
-            rpc.remote("w1", identity, ({1: {x}},)).to_here()
-        return resident_bytes(), rpc.rpc_sync("w1", resident_bytes)
-
-    before, after = traffic(), traffic()
-    # One tensor kept in each round would be 18 MB.
-    assert all(late - early < 6e6 for early, late in zip(before, after, strict=True))
 
 
 @group()

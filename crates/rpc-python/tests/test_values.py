@@ -127,6 +127,27 @@ def test_views_of_one_storage_still_share_it_and_bring_nothing_else():
     assert set(whole.tolist()) == {0, *base[1::2].tolist()}
 
 
+def bytes_that_came(views):
+    storages = [view.untyped_storage() for view in views]
+    return sum({it.data_ptr(): it.nbytes() for it in storages}.values())
+
+
+@LINKS
+@group()
+def test_what_is_sent_follows_the_view_and_not_its_storage(link):
+    base = torch.rand(1000, 1000)
+    for views, share in (
+        ([base[500:510]], 0.01),
+        ([base[:, 500:510]], 0.01),
+        ([base[200:800]], 0.6),
+        ([base.T], 1),
+        ([base[:400], base[200:600]], 0.6),
+    ):
+        assert rpc.rpc_sync("w1", bytes_that_came, (views,)) == round(share * base.nbytes)
+        for back, view in zip(echo(views), views, strict=True):
+            assert torch.equal(back, view)
+
+
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @group()
 def test_special_tensors_keep_their_values():

@@ -3,12 +3,14 @@
 //! A test whose program is missing fails, and says what to install.
 #![cfg(target_os = "linux")]
 
+mod clocks;
 mod etcd;
 mod hosts;
 mod launchers;
 mod networks;
 mod nginx;
 mod programs;
+mod python;
 mod pytorch;
 
 // The one behaviour suite of all stores.

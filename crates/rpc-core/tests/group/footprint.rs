@@ -13,6 +13,7 @@ use rpc_testkit::{
 use tokio::time::sleep;
 
 use crate::functions::{assert_answers, bounce, exchange};
+use crate::scale::scale;
 
 between_processes!(
     an_idle_pair_stays_under_a_hundredth_of_a_core_and_32_mib_each,
@@ -147,7 +148,7 @@ async fn no_timer_keeps_a_finished_call(transport: Transport) {
     const LEN: usize = 10_000_000;
     let group = pair(transport).await;
     let baseline = Baseline::of(&group).await;
-    for _ in 0..500 {
+    for _ in 0..scale(500, 10_000) {
         let call = trade(slice(1), LEN).timeout(Duration::from_secs(3600));
         let reply = group.call("server", call).await.unwrap();
         // Reading it all also makes shared pages count as resident.

@@ -52,8 +52,8 @@ async fn a_thousand_concurrent_round_trips_finish_on_two_threads(transport: Tran
     let group = two_workers(transport, |w| w.set("TENSOR_RPC_HANDLER_THREADS", 2)).await;
     let calls = (0..1000).map(|_| group.call("a", bounce("b".into(), 2, Tensor::scalar(1u8))));
     assert_eq!(try_join_all(calls).await.unwrap(), [2; 1000]);
-    let calls = (0..200).map(|_| group.call("a", bounce_blocking("b".into(), 2)));
-    assert_eq!(try_join_all(calls).await.unwrap(), [Some(2); 200]);
+    let calls = (0..1000).map(|_| group.call("a", bounce_blocking("b".into(), 2)));
+    assert_eq!(try_join_all(calls).await.unwrap(), [Some(2); 1000]);
 }
 
 async fn waiting_async_handlers_hold_no_threads(transport: Transport) {

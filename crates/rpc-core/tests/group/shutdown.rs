@@ -4,8 +4,9 @@ use std::time::Duration;
 
 use rpc_core::{CallContext, CallErrorKind, ShutdownError, Transport, function};
 use rpc_testkit::{
-    Group, Ids, MIB, Usage, Worker, as_between_hosts, between_processes, event, fails,
-    on_every_link, pair, pattern, reserve_port, scenario, settled, until, within,
+    Direction, Group, Ids, KIB, MIB, Proxy, Usage, Worker, as_between_hosts, between_processes,
+    event, fails, on_every_link, pair, pattern, reserve_port, scenario, scenario_within, settled,
+    until, within,
 };
 use tokio::net::TcpStream;
 use tokio::time::{Instant, sleep};
@@ -50,10 +51,27 @@ async fn workers_in_shutdown_keep_serving_until_the_last_arrives(transport: Tran
     let hasty = |name| watchful(name).set("TENSOR_RPC_CALL_TIMEOUT", "1s");
     let builder = watchful_group(transport).ids(Ids::DriverLast);
     let group = builder.worker(hasty("a")).worker(hasty("b")).start().await;
+    // Longer than the timeouts that the workers have.
+    assert_serves_in_shutdown_after(HEARTBEAT * 3 / 2, group).await;
+}
+
+/// <https://github.com/pytorch/pytorch/issues/63247>
+#[test]
+#[ignore = "it takes an hour"]
+fn workers_in_shutdown_still_serve_after_an_hour() {
+    scenario_within(Duration::from_mins(65), async {
+        let far = Worker::named("b").set("TENSOR_RPC_TRANSPORTS", "tcp");
+        let builder = Group::builder().ids(Ids::DriverLast).workers(["a"]);
+        let group = builder.worker(far).start().await;
+        assert_serves_in_shutdown_after(Duration::from_hours(1), group).await;
+    });
+}
+
+/// No call keeps the workers busy during the `pause`.
+async fn assert_serves_in_shutdown_after(pause: Duration, group: Group) {
     group.process("a").begin_shutdown();
     group.process("b").begin_shutdown();
-    // Longer than the timeouts that the workers have, and with no call to keep them busy.
-    sleep(HEARTBEAT * 3 / 2).await;
+    sleep(pause).await;
     for name in ["a", "b"] {
         exchange(&group, name, MIB, 0).await;
     }
@@ -267,6 +285,21 @@ fn a_client_that_sends_nothing_does_not_hold_shutdown_up() {
             "{:?}",
             start.elapsed()
         );
+    });
+}
+
+/// <https://github.com/pytorch/pytorch/issues/128096>
+#[test]
+fn rank_0_may_leave_at_once_while_a_slow_worker_still_reads_its_store() {
+    scenario(async {
+        let (master, proxy) = (reserve_port(), Proxy::default());
+        let host = Worker::named("host").ranked(0, 2, master).spawn();
+        host.begin_shutdown_now();
+        proxy.throttle(4 * KIB);
+        let slow = guest_of(proxy.front(master, Direction::ToWorker));
+        let (agent, _) = tokio::join!(slow.join(), async { host.joined().await.unwrap() });
+        assert_eq!(agent.unwrap().workers().len(), 2);
+        host.left().await;
     });
 }
 

@@ -11,6 +11,7 @@ use rpc_testkit::{
 
 use crate::errors::assert_describes;
 use crate::functions::{exchange, note_with, produce, text_len};
+use crate::scale::scale;
 
 on_every_link!(a_call_just_over_the_limit_fails_at_the_sender);
 between_processes!(a_reply_over_the_limit_is_an_error_for_the_caller);
@@ -42,6 +43,11 @@ fn a_tensor_past_4_gib_arrives_over_shared_memory_and_tcp() {
                     pattern::matches(&samples[i], MIB, start),
                     "{transport} at {start}"
                 );
+            }
+            // Replies too, and a length that fits 32 bits only without a sign.
+            for &len in scale(&[][..], &[2 * GIB + 1, HUGE]) {
+                let reply = group.call("server", produce(len, 1).no_timeout()).await;
+                assert!(pattern::matches(&reply.unwrap(), len, 1), "{transport}");
             }
             group.finish().await;
         }

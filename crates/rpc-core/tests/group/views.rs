@@ -169,6 +169,7 @@ fn the_bytes_sent_follow_the_view_and_not_its_storage() {
             (base.narrow(0, 500, 10), 40_000),
             (base.narrow(1, 500, 10), 40_000),
             (base.narrow(0, 200, 600), 2_400_000),
+            (base.transpose(0, 1), 4_000_000),
             (broadcast, 4000),
         ] {
             let before = sent();

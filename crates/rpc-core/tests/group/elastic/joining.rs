@@ -219,6 +219,31 @@ fn workers_that_join_at_once_get_distinct_ids_and_gather_a_whole_result() {
     });
 }
 
+/// <https://github.com/pytorch/pytorch/issues/106851>
+#[test]
+fn workers_that_join_one_by_one_gather_all_or_get_an_error() {
+    scenario(async {
+        let venue = Venue::new(Transport::Tcp).await;
+        let (all, mut agents) = (["a", "b", "c", "d"], Vec::new());
+        for (index, name) in all.into_iter().enumerate() {
+            let agent = venue.builder(name).join().await.unwrap();
+            let whoever_is_there = agent.everyone().all_gather(index).await;
+            assert_eq!(whoever_is_there, Err(GroupError::Elastic));
+            let next = all.get(index + 1).map(ToString::to_string);
+            assert_eq!(agent.group(all).err(), next.map(GroupError::UnknownWorker));
+            agents.push(agent);
+        }
+        let gather = async |agent: &Agent| {
+            agent.ready("d").await.unwrap();
+            let name = agent.info().name().to_owned();
+            agent.group(all).unwrap().all_gather(name).await.unwrap()
+        };
+        for gathered in join_all(agents.iter().map(gather)).await {
+            assert!(gathered.values().eq(all), "{gathered:?}");
+        }
+    });
+}
+
 #[function]
 async fn device_of(x: rpc_core::Tensor) -> Device {
     x.device()
