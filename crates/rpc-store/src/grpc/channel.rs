@@ -13,7 +13,7 @@ use hyper_util::rt::{TokioExecutor, TokioIo};
 use tonic::{Status, body::Body, codegen::Service};
 
 use super::{
-    Stream,
+    CONNECTION_WINDOW, Stream,
     wire::{self, store_client::StoreClient},
 };
 use crate::{
@@ -31,6 +31,7 @@ pub(super) struct Channel {
 impl Channel {
     pub(super) async fn start(stream: Stream, address: &str) -> Result<Self, StoreError> {
         let started = http2::Builder::new(TokioExecutor::new())
+            .initial_connection_window_size(CONNECTION_WINDOW)
             .max_local_error_reset_streams(None)
             .handshake(TokioIo::new(stream));
         let (sender, connection) = started.await.map_err(|error| lost(address, &error))?;

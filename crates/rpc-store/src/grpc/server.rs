@@ -10,7 +10,7 @@ use hyper_util::{
 use tokio::net::TcpStream;
 
 use super::{
-    BANNER, Stream,
+    BANNER, CONNECTION_WINDOW, Stream,
     service::Service,
     wire::{MAX_MESSAGE_BYTES, store_server},
 };
@@ -32,6 +32,7 @@ pub(crate) async fn serve(store: MemoryStore, peer: SocketAddr, stream: Stream) 
     // A member may block in any number of waits and cancel them all, so the limits that guard a
     // public HTTP/2 server against that are off.
     let served = http2::Builder::new(TokioExecutor::new())
+        .initial_connection_window_size(CONNECTION_WINDOW)
         .max_concurrent_streams(None)
         .max_pending_accept_reset_streams(usize::MAX)
         .max_local_error_reset_streams(None)

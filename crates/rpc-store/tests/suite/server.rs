@@ -133,6 +133,21 @@ async fn a_port_in_use_is_named() {
 }
 
 #[tokio::test]
+async fn a_burst_of_small_requests_whose_replies_lie_unread_keeps_the_connection() {
+    const REQUESTS: i64 = 11_000;
+    let server = serve().await;
+    let client = connect(&server).await;
+    let mut sums: Vec<_> = (0..REQUESTS).map(|_| client.add("n", 1)).collect();
+    for sum in &mut sums {
+        assert!(futures::poll!(sum).is_pending());
+    }
+    while client.add("n", 0).await.unwrap() < REQUESTS {}
+    for sum in sums {
+        sum.await.unwrap();
+    }
+}
+
+#[tokio::test]
 async fn silent_connections_are_capped_and_lock_nobody_out() {
     let server = serve().await;
     let mut silent = Vec::new();

@@ -3,7 +3,7 @@
 //! ```proto
 //! package tensor_rpc;
 //! service Link { rpc Carry(stream Chunk) returns (stream Chunk); }
-//! message Chunk { bytes data = 1; }
+//! message Chunk { bytes data = 1; bytes padding = 2; }
 //! ```
 //!
 //! The chunks hold what a TCP connection would, so the proof and the encryption pass through proxies.
@@ -11,6 +11,8 @@
 
 mod client;
 mod server;
+#[cfg(test)]
+mod tests;
 mod tunnel;
 
 use std::io;

@@ -16,6 +16,9 @@ use tonic::{Code, Status, Streaming};
 use crate::link::pipe::LINGER;
 
 const MAX_CHUNK: usize = 192 << 10;
+/// h2 takes a few thousand unread frames below this size for an attack, and ends the connection. Those of
+/// this size only fill its window, which holds the sender back.
+const MIN_CHUNK: usize = 256;
 /// The limit on an encoded [`Chunk`].
 pub(super) const MAX_MESSAGE: usize = MAX_CHUNK + 16;
 /// Proxies end a call that stays silent, as an idle lane would. So it sends an empty chunk this often.
@@ -25,6 +28,17 @@ const KEEPALIVE: Duration = Duration::from_secs(5);
 pub(super) struct Chunk {
     #[prost(bytes = "bytes", tag = "1")]
     data: Bytes,
+    #[prost(bytes = "bytes", tag = "2")]
+    padding: Bytes,
+}
+
+impl Chunk {
+    fn of(data: &[u8]) -> Self {
+        Self {
+            data: Bytes::copy_from_slice(data),
+            padding: Bytes::from_static(&[0; MIN_CHUNK][data.len().min(MIN_CHUNK)..]),
+        }
+    }
 }
 
 /// What a tunnel will write to, and the messages that come of it.
@@ -32,7 +46,7 @@ pub(super) fn outlet() -> (PollSender<Chunk>, BoxStream<'static, Chunk>) {
     let (sender, receiver) = mpsc::channel(2);
     let chunks = stream::unfold(receiver, async |mut receiver| {
         let next = timeout(KEEPALIVE, receiver.recv()).await;
-        Some((next.unwrap_or_else(|_| Some(Chunk::default()))?, receiver))
+        Some((next.unwrap_or_else(|_| Some(Chunk::of(&[])))?, receiver))
     });
     (PollSender::new(sender), chunks.fuse().boxed())
 }
@@ -124,8 +138,7 @@ impl AsyncWrite for Tunnel {
     ) -> Poll<io::Result<usize>> {
         let (ended, len) = (|_| io::ErrorKind::BrokenPipe, buf.len().min(MAX_CHUNK));
         ready!(self.outgoing.poll_reserve(cx)).map_err(ended)?;
-        let data = Bytes::copy_from_slice(&buf[..len]);
-        self.outgoing.send_item(Chunk { data }).map_err(ended)?;
+        (self.outgoing.send_item(Chunk::of(&buf[..len]))).map_err(ended)?;
         Poll::Ready(Ok(len))
     }
 
