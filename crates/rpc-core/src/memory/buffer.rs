@@ -171,7 +171,8 @@ impl Buffer {
 
     #[inline]
     pub(crate) fn as_slice(&self) -> &[u8] {
-        // SAFETY: the owner keeps the bytes alive, and every constructor leaves them initialised.
+        // SAFETY: the owner keeps the bytes alive, and every constructor leaves them initialised. A
+        // block's peer still maps it, and is trusted to leave it alone until it is handed back.
         unsafe { self.bytes.as_ref() }
     }
 

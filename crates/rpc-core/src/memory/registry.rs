@@ -177,5 +177,9 @@ impl Fork {
     pub(super) fn in_child(mut self) {
         std::mem::forget(self.token.take());
         std::mem::forget(std::mem::take(&mut self.registry.retired));
+        // Only the parent knows which blocks its other children still read.
+        for entry in self.registry.live.values() {
+            entry.segment.stop_awaiting_desertion();
+        }
     }
 }

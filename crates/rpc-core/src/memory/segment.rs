@@ -219,10 +219,14 @@ impl Segment {
         self.awaits_desertion.load(Ordering::Relaxed)
     }
 
+    pub(super) fn stop_awaiting_desertion(&self) {
+        self.awaits_desertion.store(false, Ordering::Relaxed);
+    }
+
     /// Frees every block but `kept`, if no process of the peer's is left to read them.
     pub(super) fn clear_if_deserted(&self, kept: impl Iterator<Item = Range<usize>>) {
         if presence::others_remain(&self.file) == Some(false) {
-            self.awaits_desertion.store(false, Ordering::Relaxed);
+            self.stop_awaiting_desertion();
             let mut unused = Ranges::default();
             unused.insert(self.head..self.ours.end.max(self.theirs.end));
             kept.for_each(|range| _ = unused.remove(range));
@@ -418,6 +422,31 @@ mod tests {
         drop(b);
         assert_eq!(resident(), PAGE);
         assert_eq!(kept.as_slice(), [7; PAGE]);
+    }
+
+    #[test]
+    fn a_forked_child_does_not_clear_away_what_its_sibling_reads() {
+        rpc_testkit::scenario_blocking(|| {
+            let (a, b) = pair();
+            a.note_peer();
+            let [_kept, inherited] = [(); 2].map(|()| {
+                let block = a.adopt(b.allocate(PAGE).unwrap().hand_over(), PAGE);
+                let mut buffer = Buffer::from_block(block.unwrap(), PAGE);
+                buffer.as_mut_slice().fill(7);
+                buffer
+            });
+            a.close();
+            drop(b);
+            let sibling = rpc_testkit::fork(|| {
+                rpc_testkit::event::seen_blocking("cleared");
+                assert!(inherited.as_slice() == [7; PAGE]);
+            });
+            drop(inherited);
+            // As an agent of the child's own would.
+            rpc_testkit::fork(registry::clear_deserted).join();
+            rpc_testkit::event::record("cleared");
+            sibling.join();
+        });
     }
 
     #[test]
