@@ -1,6 +1,7 @@
 //! Every setting, declared once with its builder method, variable, parser and default.
 
 mod launcher;
+pub mod variable;
 
 use std::ffi::OsString;
 use std::fmt::Display;
@@ -12,6 +13,7 @@ use std::time::Duration;
 
 use tracing::level_filters::LevelFilter;
 
+use self::variable::{read, size, truth};
 use crate::error::JoinError;
 use crate::id::{Address, DeviceList, DeviceMaps, Transport, Transports};
 
@@ -170,21 +172,6 @@ pub(crate) fn log_level(
     read(variable(name), level).map_err(|problem| JoinError::Setting { name, problem })
 }
 
-/// A variable that is blank counts as unset.
-fn read<T>(
-    value: Option<OsString>,
-    parser: fn(&str) -> Result<T, String>,
-) -> Result<Option<T>, String> {
-    let value = value.unwrap_or_default();
-    let text = value.to_string_lossy();
-    match text.trim() {
-        "" => Ok(None),
-        text => parser(text)
-            .map(Some)
-            .map_err(|cause| format!("cannot be {text:?}: {cause}")),
-    }
-}
-
 fn parse<T: FromStr<Err: Display>>(text: &str) -> Result<T, String> {
     text.parse().map_err(|cause: T::Err| cause.to_string())
 }
@@ -195,14 +182,6 @@ fn whole<T: FromStr<Err = ParseIntError>>(text: &str) -> Result<T, String> {
             IntErrorKind::PosOverflow => "it is too large".to_owned(),
             _ => "expected a whole number, zero or above".to_owned(),
         })
-}
-
-fn truth(text: &str) -> Result<bool, String> {
-    match &*text.to_lowercase() {
-        "true" | "on" | "yes" | "1" => Ok(true),
-        "false" | "off" | "no" | "0" => Ok(false),
-        _ => Err("expected true or false".to_owned()),
-    }
 }
 
 fn address(text: &str) -> Result<SocketAddr, String> {
@@ -218,13 +197,6 @@ pub fn duration(text: &str) -> Result<Duration, String> {
         Err(_) => humantime::parse_duration(&text.to_lowercase()).ok(),
     }
     .ok_or_else(|| "expected a time such as 30, 500ms or 2min".to_owned())
-}
-
-fn size(text: &str) -> Result<usize, String> {
-    match text.parse::<bytesize::ByteSize>() {
-        Ok(size) => Ok(usize::try_from(size.as_u64()).unwrap_or(usize::MAX)),
-        Err(_) => Err("expected a size such as 4096, 64MiB or 2GiB".to_owned()),
-    }
 }
 
 fn any<T>(_: &T) -> Result<(), &'static str> {

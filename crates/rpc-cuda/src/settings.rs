@@ -4,12 +4,13 @@ use std::ffi::OsString;
 use std::sync::LazyLock;
 
 use rpc_core::device::DeviceError;
+use rpc_core::device::variable::{read, size, truth};
 
 use crate::Result;
 
 pub(crate) const IPC: Setting<bool> = Setting {
     variable: "TENSOR_RPC_CUDA_IPC",
-    parse: switch,
+    parse: truth,
     default: true,
 };
 
@@ -22,7 +23,7 @@ pub(crate) const ARENA_SIZE: Setting<usize> = Setting {
 pub(crate) struct Setting<T> {
     pub(crate) variable: &'static str,
     /// The error says what was expected.
-    parse: fn(&str) -> Result<T, &'static str>,
+    parse: fn(&str) -> Result<T, String>,
     default: T,
 }
 
@@ -49,31 +50,11 @@ impl Settings {
 }
 
 impl<T> Setting<T> {
-    /// A variable that is blank counts as unset.
     fn read(self, variable: impl Fn(&'static str) -> Option<OsString>) -> Result<T> {
-        let value = variable(self.variable).unwrap_or_default();
-        match value.to_string_lossy().trim() {
-            "" => Ok(self.default),
-            text => (self.parse)(text).map_err(|expected| {
-                let name = self.variable;
-                DeviceError::Failed(format!("{name} cannot be {text:?}: expected {expected}"))
-            }),
+        match read(variable(self.variable), self.parse) {
+            Ok(value) => Ok(value.unwrap_or(self.default)),
+            Err(problem) => Err(DeviceError::Failed(format!("{} {problem}", self.variable))),
         }
-    }
-}
-
-fn switch(text: &str) -> Result<bool, &'static str> {
-    match &*text.to_lowercase() {
-        "on" | "true" | "yes" | "1" => Ok(true),
-        "off" | "false" | "no" | "0" => Ok(false),
-        _ => Err("on or off"),
-    }
-}
-
-fn size(text: &str) -> Result<usize, &'static str> {
-    match text.parse::<bytesize::ByteSize>() {
-        Ok(size) => Ok(usize::try_from(size.as_u64()).unwrap_or(usize::MAX)),
-        Err(_) => Err("a size such as 64MiB or 2GiB"),
     }
 }
 

@@ -30,3 +30,4 @@ pub use storage::{DeviceMemory, Extent, Storage};
 
 pub use crate::id::{Device, DeviceList, DeviceMaps, MalformedDevice};
 pub use crate::memory::Ranges;
+pub use crate::settings::variable;
