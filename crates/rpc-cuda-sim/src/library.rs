@@ -7,11 +7,14 @@ use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 
 use memchr::memmem;
+// It is a dependency only so that cargo builds the shared library.
+use rpc_cuda_sim_driver as _;
 
 const FILE: &str = "librpc_cuda_sim_driver.so";
 const VARIABLE: &str = "RPC_CUDA_SIM_LIBRARY";
-/// cudarc tries this name first, so under any other a real driver could win.
-pub(crate) const DRIVER_NAME: &str = "libcuda.so";
+pub(crate) const DRIVER_NAME: &str = "libcuda.so.1";
+/// cudarc tries this name first, so without it a real driver could win there.
+const LINKING_NAME: &str = "libcuda.so";
 
 /// The stand-in's shared library: the file that `RPC_CUDA_SIM_LIBRARY` names, or the one that
 /// cargo built for this executable, or one beside it.
@@ -39,7 +42,7 @@ fn newest_build(profile: &Path) -> Option<PathBuf> {
     Some(dated.max()?.1)
 }
 
-/// Returns a folder under `parent` with the library as `libcuda.so`, lacking `missing` symbols.
+/// Returns a folder under `parent` with the library under the driver's names, lacking `missing` symbols.
 pub(crate) fn install(parent: &Path, missing: &[String]) -> io::Result<PathBuf> {
     let folder = parent.join(format!("library-{}", missing.join("-")));
     let path = folder.join(DRIVER_NAME);
@@ -47,6 +50,7 @@ pub(crate) fn install(parent: &Path, missing: &[String]) -> io::Result<PathBuf> 
     if path.exists() {
         return Ok(folder);
     }
+    unless_there(symlink(DRIVER_NAME, folder.join(LINKING_NAME)))?;
     let installed = match missing {
         [] => symlink(library()?, path),
         _ => {
@@ -55,9 +59,14 @@ pub(crate) fn install(parent: &Path, missing: &[String]) -> io::Result<PathBuf> 
             file.persist_noclobber(path).map(drop).map_err(Into::into)
         }
     };
-    match installed {
-        Err(error) if error.kind() != io::ErrorKind::AlreadyExists => Err(error),
-        _ => Ok(folder),
+    unless_there(installed).map(|()| folder)
+}
+
+/// Another process of the same host may have been quicker.
+fn unless_there(made: io::Result<()>) -> io::Result<()> {
+    match made {
+        Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(()),
+        made => made,
     }
 }
 

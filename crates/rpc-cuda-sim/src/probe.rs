@@ -52,9 +52,7 @@ pub fn break_devices(code: u32) {
 
 fn driver() -> Option<Library> {
     // SAFETY: with RTLD_NOLOAD nothing is loaded, so no initializer runs.
-    let open =
-        |name| unsafe { Library::open(Some(name), libc::RTLD_NOLOAD | libc::RTLD_LAZY) }.ok();
-    open(DRIVER_NAME).or_else(|| open("libcuda.so.1"))
+    unsafe { Library::open(Some(DRIVER_NAME), libc::RTLD_NOLOAD | libc::RTLD_LAZY) }.ok()
 }
 
 fn control(driver: &Library) -> Option<ControlFn> {

@@ -5,6 +5,7 @@
 //! and results are numbers. Every symbol exists in CUDA 12.0.
 #![allow(non_snake_case, clippy::too_many_arguments, reason = "as in cuda.h")]
 
+use std::error::Error;
 use std::ffi::{CStr, c_char, c_int, c_uchar, c_uint, c_void};
 use std::ptr;
 
@@ -12,6 +13,7 @@ use cudarc::driver::sys::{
     self, CUcontext, CUdevice, CUdeviceptr, CUevent, CUfunction, CUipcMemHandle, CUmodule,
     CUresult, CUstream, CUstreamCaptureStatus, CUuuid,
 };
+use libloading::Library;
 
 /// A call that did not succeed.
 #[derive(Clone, Copy, Debug)]
@@ -50,17 +52,17 @@ macro_rules! entry_points {
 
         impl Table {
             pub(super) fn load() -> Result<Self, String> {
-                // SAFETY: loading the driver runs only its own initializers.
-                if !unsafe { sys::is_culib_present() } {
-                    return Err("libcuda.so was not found: install the NVIDIA driver, or add its \
-                                folder to LD_LIBRARY_PATH".to_owned());
-                }
-                // SAFETY: the library is there, and each field has its symbol's type.
+                let library = open_library()?;
+                // SAFETY: each field has its symbol's type.
                 unsafe {
                     Ok(Self {
-                        $($name: symbol(stringify!($name))?,)*
-                        describers: [symbol("cuGetErrorName")?, symbol("cuGetErrorString")?],
-                        exchange_capture_mode: symbol("cuThreadExchangeStreamCaptureMode").ok(),
+                        $($name: symbol(library, stringify!($name))?,)*
+                        describers: [
+                            symbol(library, "cuGetErrorName")?,
+                            symbol(library, "cuGetErrorString")?,
+                        ],
+                        exchange_capture_mode:
+                            symbol(library, "cuThreadExchangeStreamCaptureMode").ok(),
                     })
                 }
             }
@@ -128,11 +130,25 @@ entry_points! {
     );
 }
 
+/// By the name under which PyTorch and the CUDA runtime find it, so that all share one driver. cudarc tries
+/// `libcuda.so` first, and that is often the toolkit's stub.
+fn open_library() -> Result<&'static Library, String> {
+    // SAFETY: loading the driver runs only its own initializers.
+    match unsafe { Library::new("libcuda.so.1") } {
+        Ok(library) => Ok(Box::leak(Box::new(library))),
+        Err(error) => Err(format!(
+            "the driver cannot be loaded ({}): install the NVIDIA driver, or add its folder to \
+             LD_LIBRARY_PATH",
+            error.source().unwrap_or(&error)
+        )),
+    }
+}
+
 /// # Safety
-/// The library must be present, and `F` must be the symbol's type.
-unsafe fn symbol<F: Copy>(name: &str) -> Result<F, String> {
+/// `F` must be the symbol's type.
+unsafe fn symbol<F: Copy>(library: &'static Library, name: &str) -> Result<F, String> {
     // SAFETY: the caller's promise. The library is never unloaded.
-    match unsafe { sys::culib().get::<F>(name.as_bytes()) } {
+    match unsafe { library.get::<F>(name.as_bytes()) } {
         Ok(symbol) => Ok(*symbol),
         Err(_) => Err(format!(
             "the driver lacks {name}: install one for CUDA 12.0 or later"
@@ -174,12 +190,18 @@ fn advice(failure: Failure) -> &'static str {
         CUDA_ERROR_INVALID_PC,
         CUDA_ERROR_LAUNCH_FAILED,
     ];
-    if permanent.into_iter().any(|code| failure.is(code)) {
+    // Older bindings lack some: CONTAINED, TENSOR_MEMORY_LEAK, MPS_CLIENT_TERMINATED and EXTERNAL_DEVICE.
+    let newer = [226, 721, 810, 911];
+    if permanent.into_iter().any(|code| failure.is(code)) || newer.contains(&failure.code) {
         "; earlier work on the GPU may be the cause, and the process must restart to use CUDA again"
     } else if failure.is(CUDA_ERROR_STUB_LIBRARY) {
         "; take the toolkit's stubs folder off the library path"
     } else if failure.is(CUDA_ERROR_NO_DEVICE) {
         "; check nvidia-smi and CUDA_VISIBLE_DEVICES"
+    } else if failure.is(CUDA_ERROR_NOT_INITIALIZED) {
+        "; if this process was forked from one that had used CUDA, start a new program instead"
+    } else if failure.is(CUDA_ERROR_DEVICE_UNAVAILABLE) {
+        "; in an exclusive compute mode a GPU serves one process: check nvidia-smi"
     } else {
         ""
     }

@@ -1,6 +1,7 @@
 //! Loading the driver, or failing to, and the contexts that it is used in.
 
-use std::ptr;
+use std::os::unix::fs::symlink;
+use std::{env, fs, ptr};
 
 use rpc_core::device::DeviceError;
 use rpc_core::{DType, Device, Tensor, Transport};
@@ -33,7 +34,7 @@ fn with_the_machines_own_driver_or_none_it_says_which() {
         Ok(count) => assert!(count > 0 && probe::loaded() == Loaded::Real),
         Err(error) if probe::loaded() == Loaded::Nothing => {
             assert!(
-                error.to_string().contains("libcuda.so was not found"),
+                error.to_string().contains("libcuda.so.1: cannot open"),
                 "{error}"
             );
             assert_eq!(
@@ -43,6 +44,22 @@ fn with_the_machines_own_driver_or_none_it_says_which() {
         }
         Err(error) => assert!(matches!(error, DeviceError::Unavailable(_)), "{error}"),
     }
+}
+
+#[test]
+fn a_stub_under_the_name_for_linking_does_not_hide_the_driver() {
+    on_one_gpu(|| {
+        let maps = fs::read_to_string("/proc/self/maps").unwrap();
+        let no_driver = maps.split_whitespace().find(|it| it.contains("/libc.so"));
+        let folders = env::var_os("LD_LIBRARY_PATH").unwrap();
+        let stub = env::split_paths(&folders)
+            .next()
+            .unwrap()
+            .join("libcuda.so");
+        fs::remove_file(&stub).unwrap();
+        symlink(no_driver.unwrap(), stub).unwrap();
+        assert_eq!(device_count(), Ok(1));
+    });
 }
 
 #[test]
@@ -83,6 +100,18 @@ fn a_host_with_no_visible_gpu_says_so() {
 fn a_result_that_no_binding_knows_is_reported() {
     let faults = vec![Fault::always("cuInit", 4242)];
     assert_unavailable(Setup { faults, ..gpus(1) }, "cuInit failed with error 4242");
+}
+
+#[test]
+fn a_failure_with_a_known_remedy_names_it() {
+    on_one_gpu(|| {
+        let stream = Stream::new(GPU).unwrap();
+        for (code, remedy) in [(3, "forked"), (46, "compute mode"), (226, "restart")] {
+            probe::inject(Fault::once("cuStreamSynchronize", code));
+            let error = stream.synchronize().unwrap_err().to_string();
+            assert!(error.contains(remedy), "{error}");
+        }
+    });
 }
 
 #[test]
