@@ -2,7 +2,7 @@
 
 use std::env;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use xshell::{Cmd, Shell, cmd};
 
 use crate::ecosystem::{self, HUB};
@@ -11,6 +11,7 @@ use crate::{python, throwaway_secret, workspace};
 pub(crate) fn lint(sh: &Shell) -> Result<()> {
     let workspace = &workspace();
     cmd!(sh, "cargo fmt --all --check").run()?;
+    licences_and_duplicates(sh)?;
     ecosystem::stays_optional(sh)?;
     cmd!(
         sh,
@@ -20,6 +21,22 @@ pub(crate) fn lint(sh: &Shell) -> Result<()> {
     let doc = cmd!(sh, "cargo doc {workspace...} {HUB} --no-deps");
     let users = env::var("RUSTDOCFLAGS").unwrap_or_default();
     Ok(doc.env("RUSTDOCFLAGS", users + " -D warnings").run()?)
+}
+
+fn licences_and_duplicates(sh: &Shell) -> Result<()> {
+    let version = cmd!(sh, "cargo deny --version").ignore_stderr().read();
+    version.context("the lint needs cargo-deny: run `cargo install --locked cargo-deny`")?;
+    // It finds deny.toml beside the manifest. The option that names the file differs between versions.
+    let graph = [
+        "--manifest-path=xtask/Cargo.toml",
+        "--workspace",
+        "--locked",
+    ];
+    let check = cmd!(
+        sh,
+        "cargo deny {graph...} check --deny warnings licenses bans"
+    );
+    Ok(check.run()?)
 }
 
 pub(crate) fn test(sh: &Shell) -> Result<()> {
