@@ -230,19 +230,7 @@ impl Agent {
         Ok(Reference::making(&self.0, made))
     }
 
-    /// For a quick function of distributed autograd's.
-    fn ask<'py>(
-        &self,
-        to: Object<'py>,
-        func: Object<'py>,
-        args: Object<'py>,
-    ) -> PyResult<Object<'py>> {
-        let (py, to) = (to.py(), self.0.find(&to)?);
-        self.control((&to, QUICK_CONTROL), func, args)?
-            .wait(py, |call| self.0.agent.call(&to, call))
-    }
-
-    /// As `ask`, with no wait for a result.
+    /// For a quick function of distributed autograd's, with no wait for a result.
     fn tell<'py>(&self, to: Object<'py>, func: Object<'py>, args: Object<'py>) -> PyResult<()> {
         let to = self.0.find(&to)?;
         let request = self.control((&to, QUICK_CONTROL), func, args)?;

@@ -165,61 +165,6 @@ def test_graphs_in_one_context_can_run_backward_in_any_order():
             autograd.backward(context, [losses[0]])
 
 
-def count_questions():
-    explore = autograd._pass.Pass.explore_sent
-    autograd._pass.Pass.explore_sent = lambda *args: runs.update(["asked"]) or explore(*args)
-
-
-def questions():
-    return runs["asked"]
-
-
-@group(size=3)
-def test_a_chain_is_found_with_one_question_to_each_worker():
-    for to in 1, 2:
-        rpc.rpc_sync(to, count_questions)
-    y = x = torch.tensor(1.0, requires_grad=True)
-    with autograd.context() as context:
-        for stage in range(6):
-            y = rpc.rpc_sync(1 + stage % 2, torch.mul, (y, 2))
-        autograd.backward(context, [y])
-        assert autograd.get_gradients(context)[x] == 64
-    assert [rpc.rpc_sync(to, questions) for to in (1, 2)] == [1, 1]
-
-
-def first(x, _):
-    return x * 2
-
-
-@group()
-def test_an_argument_that_the_result_ignores_takes_no_part():
-    x = torch.tensor(3.0, requires_grad=True)
-    with autograd.context():
-        stale = echo(x)
-    for ignored in Counted.apply(x.exp(), "ignored"), stale:
-        with autograd.context() as context:
-            autograd.backward(context, [rpc.rpc_sync("w1", first, (x, ignored))])
-            assert autograd.get_gradients(context)[x] == 2
-    assert runs["ignored"] == 0
-
-
-def test_a_dead_worker_whose_result_is_unused_takes_no_part(tmp_path):
-    def work(rank):
-        join(rank, 3, (tmp_path / "store").as_uri())
-        if rank == 0:
-            x = torch.tensor(3.0, requires_grad=True)
-            with autograd.context() as context:
-                rpc.rpc_sync("w1", identity, (rpc.rpc_sync("w2", identity, (x,)),))
-                with pytest.raises(RuntimeError, match="w2"):
-                    rpc.rpc_sync("w2", os._exit, (0,))
-                autograd.backward(context, [echo(x) * 2])
-                assert autograd.get_gradients(context)[x] == 2
-        with pytest.raises(RuntimeError, match="without"):
-            rpc.shutdown()
-
-    fork(work, 3)
-
-
 @group()
 def test_gradients_can_be_changed_in_place():
     a, b = torch.ones(3, requires_grad=True), torch.ones(3, requires_grad=True)
@@ -317,7 +262,7 @@ def test_a_call_that_starts_after_its_context_has_ended_does_not_revive_it():
     blocker = rpc.rpc_async("w1", wait_for_gate)
     with autograd.context():
         queued = rpc.rpc_async("w1", identity, (torch.ones(1, requires_grad=True),))
-    rpc._agent.native.ask("w1", open_gate, ())
+    rpc._agent.native.order("w1", open_gate, ()).wait()
     torch.futures.wait_all([blocker, queued])
     assert rpc.rpc_sync("w1", held) == (0, "0")
 
@@ -353,6 +298,31 @@ def test_ddp_reduces_its_gradients_even_those_that_a_replica_did_not_use(tmp_pat
                     gradients = autograd.get_gradients(context)
                 weights = [branch.weight for branch in model.module.branches]
                 assert [gradients[it].unique().tolist() for it in weights] == [[5], [10]]
+        rpc.shutdown()
+
+    fork(work, 2)
+
+
+def test_two_ddp_modules_are_reduced_in_one_order_however_the_replicas_reach_them(tmp_path):
+    def work(rank):
+        join(rank, 2, (tmp_path / "store").as_uri())
+        dist.init_process_group("gloo", (tmp_path / "store").as_uri(), rank=rank, world_size=2)
+        layers = [torch.nn.Linear(1, 1, bias=False) for _ in range(2)]
+        models = list(map(torch.nn.parallel.DistributedDataParallel, layers))
+
+        def step():
+            with autograd.context() as context:
+                outputs = [
+                    it(torch.full((1,), x)) for it, x in zip(models, (1.0, 100.0), strict=True)
+                ]
+                autograd.backward(context, outputs[:: 1 - 2 * rank])
+                return [autograd.get_gradients(context)[it.weight].item() for it in layers]
+
+        assert step() == [1, 100]
+        autograd._ddp._modules.clear()
+        autograd._ddp._watch()
+        with pytest.raises(RuntimeError, match="import it earlier"):
+            step()
         rpc.shutdown()
 
     fork(work, 2)

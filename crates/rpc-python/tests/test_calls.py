@@ -56,8 +56,8 @@ def relay_to_gate(entry):
 def test_a_flood_of_waiting_handlers_queues_short_of_the_cap_on_threads():
     futures = [rpc.rpc_async("w1", relay_to_gate, (index,)) for index in range(1500)]
     # 128 of them may wait, and each of the two places may start one more.
-    until(lambda: rpc._agent.native.ask("w1", thread_count, ()) > 128)
-    rpc._agent.native.ask("w2", open_gate, ())
+    until(lambda: rpc._agent.native.order("w1", thread_count, ()).wait() > 128)
+    rpc._agent.native.order("w2", open_gate, ()).wait()
     assert len({future.wait() for future in futures}) < 1000
     assert sorted(rpc.rpc_sync("w2", read_log)) == list(range(1500))
 
@@ -78,7 +78,7 @@ def test_a_call_that_times_out_still_runs():
     futures = [rpc.rpc_async("w1", note_after_gate, (0,), timeout=0)]
     with pytest.raises(RuntimeError, match=r"RPC ran for more than .*300 ms.* note on"):
         rpc.rpc_sync("w1", note, (1,), timeout=0.3)
-    rpc._agent.native.ask("w1", open_gate, ())
+    rpc._agent.native.order("w1", open_gate, ()).wait()
     futures[0].wait()
     assert rpc.rpc_sync("w1", read_log) == [0, 1]
 
@@ -137,7 +137,7 @@ def test_callbacks_may_block_and_never_run_on_a_waiter():
     with lock:
         futures = [rpc.rpc_async("w1", note_after_gate, (0,)) for _ in range(20)]
         chained = [future.then(callback) for future in futures]
-        rpc._agent.native.ask("w1", open_gate, ())
+        rpc._agent.native.order("w1", open_gate, ()).wait()
         for future in futures:
             future.wait()
     assert sorted(torch.futures.wait_all(chained)) == list(range(20))

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from .. import _agent, _native
+from .._exceptions import PeerDeadError
 from . import _graph
 from ._graph import Graph, Place
 from ._pass import ForeignGraph, Origin, Pass, PassId
@@ -25,7 +26,7 @@ def backward(context_id: int, roots: Iterable[Any], retain_graph: bool = False) 
     pass_id, others = plan
 
     orders = [_agent.native.order(worker, _run, (context_id, pass_id)) for worker in others]
-    # After one failure it waits for no other, as that may be waiting for the first in an all-reduce.
+    # After one failure it waits for no other, which may be waiting for that one in an all-reduce.
     if failure := graph.passes[pass_id].run() or _native.first_result(orders):
         raise RuntimeError(failure)
 
@@ -64,7 +65,7 @@ def _plan(graph: Graph, roots: list[Any], retain_graph: bool) -> tuple[PassId, s
             others |= by_sender.keys()
             for question in questions:
                 found += question.wait()
-    except ForeignGraph:
+    except (ForeignGraph, PeerDeadError):
         if not unproven:
             raise
     if unproven:
