@@ -11,8 +11,8 @@ use crate::verdict::wrong;
 
 /// Spare pages go back within 15 idle seconds, and spare threads within 10.
 const PATIENCE: Duration = Duration::from_secs(40);
-/// For tables that have grown, and the buffers that threads recycle.
-const HEAP_SLACK: usize = 512 * KIB;
+/// For tables that have grown, and the 512 messages that each thread may keep for reuse.
+const HEAP_SLACK: usize = 3 * MIB;
 /// Every member of an elastic group remembers each worker that has ever joined.
 const HEAP_PER_JOIN: usize = 3 * KIB;
 /// For free pages that the allocator keeps, the stacks of ended threads, and the rings of a link.
