@@ -5,7 +5,6 @@
 
 mod clocks;
 mod etcd;
-mod hosts;
 mod launchers;
 mod networks;
 mod nginx;

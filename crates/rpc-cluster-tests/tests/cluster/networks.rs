@@ -5,9 +5,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use rpc_core::{CallContext, Encryption, Tensor, function};
-use rpc_testkit::{MIB, Process, Worker, scenario};
-
-use crate::hosts::Host;
+use rpc_testkit::{Host, MIB, Process, Worker, scenario};
 
 const WORDS: &str = "weights to hide.";
 
