@@ -82,6 +82,25 @@ async fn clients_of_one_prefix_add_atomically_and_see_no_other_prefix() {
 }
 
 #[tokio::test]
+async fn a_read_of_many_keys_outlasts_compactions() {
+    let cluster = start_cluster(1);
+    let store = connect(&cluster, "job").await;
+    let keys: Vec<_> = (0..1000).map(|n| n.to_string()).collect();
+    let keys: Vec<_> = keys.iter().map(String::as_str).collect();
+    let compacting = async {
+        let admin = etcd_client::Client::connect([cluster[0].address.to_string()], None);
+        let mut admin = admin.await.unwrap();
+        for _ in 0..100 {
+            let written = admin.put("other", "", None).await.unwrap();
+            let revision = written.header().unwrap().revision();
+            admin.compact(revision, None).await.unwrap();
+        }
+    };
+    let (found, ()) = tokio::join!(store.check(&keys), compacting);
+    assert!(!found.unwrap());
+}
+
+#[tokio::test]
 async fn agents_join_by_a_url_whose_first_member_is_down() {
     let cluster = start_cluster(1);
     let url = format!("etcd://{},{}/job", reserve_port(), cluster[0].address);

@@ -7,7 +7,7 @@ use std::{
     time::Duration,
 };
 
-use etcd_client::{Client, ConnectOptions, Txn, TxnResponse};
+use etcd_client::{Client, ConnectOptions, KvClient, Txn, TxnResponse};
 use futures::future::{FutureExt, select_ok};
 use tokio::time;
 use tonic::Code;
@@ -19,6 +19,14 @@ const SILENCE: Duration = Duration::from_secs(5);
 /// How long a request is repeated while no member takes it, which covers an election.
 const PATIENCE: Duration = Duration::from_secs(10);
 const RETRY_PAUSE: Duration = Duration::from_millis(100);
+/// What a member says of a request that it has not run, and that another member or a later try may. The
+/// status codes do not tell these from refusals for good, and some differ between versions.
+const NOT_NOW: [&str; 4] = [
+    "etcdserver: no leader",
+    "etcdserver: too many requests",
+    "etcdserver: rpc not supported for learner",
+    "etcdserver: mvcc: required revision has been compacted",
+];
 
 pub(super) struct Members {
     pub(super) address: String,
@@ -32,7 +40,7 @@ fn is_outage(error: &etcd_client::Error) -> bool {
         return true;
     };
     let codes = [Code::Unavailable, Code::Unknown, Code::Cancelled];
-    codes.contains(&status.code()) || status.source().is_some()
+    codes.contains(&status.code()) || status.source().is_some() || never_ran(error)
 }
 
 /// Whether the request is known to have had no effect.
@@ -41,8 +49,7 @@ fn never_ran(error: &etcd_client::Error) -> bool {
         return false;
     };
     let mut causes = std::iter::successors(status.source(), |&cause| cause.source());
-    status.message() == "etcdserver: no leader"
-        || causes.any(|cause| cause.is::<tonic::ConnectError>())
+    NOT_NOW.contains(&status.message()) || causes.any(|cause| cause.is::<tonic::ConnectError>())
 }
 
 fn describe(error: &etcd_client::Error) -> String {
@@ -50,6 +57,10 @@ fn describe(error: &etcd_client::Error) -> String {
         etcd_client::Error::GRpcStatus(status) => status.message().to_owned(),
         other => other.to_string(),
     }
+}
+
+pub(super) fn keys_of(client: &Client) -> KvClient {
+    (client.kv_client()).max_decoding_message_size(MAX_BATCH_BYTES)
 }
 
 impl Members {
@@ -131,11 +142,42 @@ impl Members {
         }
     }
 
-    pub(super) async fn txn(&self, writes: bool, txn: Txn) -> Result<TxnResponse, StoreError> {
-        self.ask(!writes, |client| {
-            let (kv, txn) = (client.kv_client(), txn.clone());
-            async move { kv.max_decoding_message_size(MAX_BATCH_BYTES).txn(txn).await }
+    pub(super) async fn write(&self, txn: Txn) -> Result<TxnResponse, StoreError> {
+        self.ask(false, |client| {
+            let txn = txn.clone();
+            async move { keys_of(&client).txn(txn).await }
         })
         .await
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_write_is_repeated_only_if_its_member_turned_it_away() {
+        let verdict = |code, text: &str| {
+            let status = tonic::Status::new(code, format!("etcdserver: {text}"));
+            let error = etcd_client::Error::GRpcStatus(status);
+            (is_outage(&error), never_ran(&error))
+        };
+        let (repeated, unknown, refused) = ((true, true), (true, false), (false, false));
+        for (code, text, expected) in [
+            (Code::ResourceExhausted, "too many requests", repeated),
+            (
+                Code::FailedPrecondition,
+                "rpc not supported for learner",
+                repeated,
+            ),
+            (Code::Unavailable, "request timed out", unknown),
+            (
+                Code::ResourceExhausted,
+                "mvcc: database space exceeded",
+                refused,
+            ),
+        ] {
+            assert_eq!(verdict(code, text), expected, "{text}");
+        }
     }
 }

@@ -14,7 +14,7 @@ use etcd_client::{
 };
 use tokio::sync::Mutex;
 
-use self::members::Members;
+use self::members::{Members, keys_of};
 use crate::{
     StoreClient, StoreError,
     client::Backend,
@@ -81,22 +81,27 @@ impl EtcdBackend {
 
     /// Reads any number of ranges, all as they were at one moment.
     async fn read(&self, ranges: &[(Vec<u8>, GetOptions)]) -> Result<Vec<GetResponse>, StoreError> {
-        let (mut found, mut revision) = (Vec::new(), 0);
-        for ranges in ranges.chunks(MAX_TXN_OPS) {
-            let get = |(key, options): &(Vec<u8>, GetOptions)| {
-                TxnOp::get(key.clone(), Some(options.clone().with_revision(revision)))
-            };
-            let gets = Txn::new().and_then(ranges.iter().map(get).collect::<Vec<_>>());
-            let response = self.members.txn(false, gets).await?;
-            if revision == 0 {
-                revision = response.header().map_or(0, |header| header.revision());
-            }
-            for each in response.op_responses() {
-                if let TxnOpResponse::Get(range) = each {
-                    found.push(range);
+        // It starts over if it fails, since by then its revision may have been compacted away.
+        let at_one_revision = |client| async move {
+            let (mut keys, mut found, mut revision) = (keys_of(&client), Vec::new(), 0);
+            for ranges in ranges.chunks(MAX_TXN_OPS) {
+                let get = |(key, options): &(Vec<u8>, GetOptions)| {
+                    TxnOp::get(key.clone(), Some(options.clone().with_revision(revision)))
+                };
+                let gets = Txn::new().and_then(ranges.iter().map(get).collect::<Vec<_>>());
+                let response = keys.txn(gets).await?;
+                if revision == 0 {
+                    revision = response.header().map_or(0, |header| header.revision());
+                }
+                for each in response.op_responses() {
+                    if let TxnOpResponse::Get(range) = each {
+                        found.push(range);
+                    }
                 }
             }
-        }
+            Ok(found)
+        };
+        let found = self.members.ask(true, at_one_revision).await?;
         match found.len() == ranges.len() {
             true => Ok(found),
             false => Err(StoreError::Other("etcd left out part of a reply".into())),
@@ -108,7 +113,7 @@ impl EtcdBackend {
     }
 
     async fn write(&self, ops: Vec<TxnOp>) -> Result<Answer, StoreError> {
-        self.members.txn(true, Txn::new().and_then(ops)).await?;
+        self.members.write(Txn::new().and_then(ops)).await?;
         Ok(Answer::default())
     }
 
@@ -116,7 +121,7 @@ impl EtcdBackend {
     async fn delete(&self, key: Vec<u8>) -> Result<bool, StoreError> {
         let exists = Compare::version(key.clone(), CompareOp::Greater, 0);
         let txn = (Txn::new().when([exists])).and_then([TxnOp::delete(key, None)]);
-        Ok(self.members.txn(true, txn).await?.succeeded())
+        Ok(self.members.write(txn).await?.succeeded())
     }
 
     async fn set(&self, entries: &[(&str, &[u8])]) -> Result<Answer, StoreError> {
@@ -151,7 +156,7 @@ impl EtcdBackend {
             let unchanged = Compare::mod_revision(place.clone(), CompareOp::Equal, revision);
             let put = TxnOp::put(place.clone(), value, None);
             let txn = Txn::new().when([unchanged]).and_then([put]);
-            if self.members.txn(true, txn).await?.succeeded() {
+            if self.members.write(txn).await?.succeeded() {
                 return Ok(answer);
             }
             // Spreads out the rivals, of whom only one wins each attempt.
