@@ -6,6 +6,8 @@ use async_trait::async_trait;
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     net::TcpStream,
+    sync::OnceCell,
+    time,
 };
 
 use super::{
@@ -18,12 +20,14 @@ use crate::{
     dial::{dial, judge},
     limits::Limits,
     memory::{Answer, Op},
-    nonce,
+    net, nonce,
     url::host_and_port,
 };
 
 /// Where PyTorch's clients count themselves in, for a host that waits for its whole group.
 const ROLL_KEY: &str = "init/";
+/// How long an error may be held back to find its cause.
+const DIAGNOSIS_LIMIT: Duration = Duration::from_secs(1);
 
 impl StoreClient {
     /// Connects to a server of PyTorch's TCPStore protocol, trying for up to `timeout` while it
@@ -37,17 +41,20 @@ impl StoreClient {
 pub(crate) struct TcpBackend {
     connection: Connection,
     pub(crate) local_addr: SocketAddr,
+    server_addr: SocketAddr,
+    /// PyTorch 2.11 does.
+    lacks_barriers: OnceCell<bool>,
 }
 
-/// Greets the server, checks that it echoes a ping, and gives our end's address.
-async fn greet(stream: &mut TcpStream) -> Result<SocketAddr, HandshakeError> {
+/// Greets the server, checks that it echoes a ping, and gives our end's address and its own.
+async fn greet(stream: &mut TcpStream) -> Result<[SocketAddr; 2], HandshakeError> {
     let (mut bytes, id) = (GREETING.to_vec(), std::process::id());
     Request::Ping(id).encode("", &mut bytes);
     stream.write_all(&bytes).await?;
     let mut reply = vec![0; 4];
     stream.read_exact(&mut reply).await?;
     if reply == id.to_le_bytes() {
-        return Ok(stream.local_addr()?);
+        return Ok([stream.local_addr()?, stream.peer_addr()?]);
     }
     let mut rest = [0; 14];
     let more = stream.try_read(&mut rest).unwrap_or(0);
@@ -63,10 +70,12 @@ impl TcpBackend {
     ) -> Result<Self, StoreError> {
         let address = &host_and_port(host, port);
         dial(host, port, timeout, |mut stream| async move {
-            let local_addr = judge(address, greet(&mut stream).await)?;
-            Ok(local_addr.map(|local_addr| Self {
+            let ends = judge(address, greet(&mut stream).await)?;
+            Ok(ends.map(|[local_addr, server_addr]| Self {
                 connection: Connection::start(stream, address.clone()),
                 local_addr,
+                server_addr,
+                lacks_barriers: OnceCell::new(),
             }))
         })
         .await
@@ -90,10 +99,51 @@ impl TcpBackend {
         Ok(answer)
     }
 
+    /// Whether the server greets a new connection, and then drops it for `requests`. The protocol has no
+    /// version, so nothing else shows what a server knows.
+    async fn hangs_up_on<const N: usize>(&self, requests: [Request<'_>; N]) -> bool {
+        let Ok(mut stream) = net::connect(self.server_addr).await else {
+            return false;
+        };
+        if greet(&mut stream).await.is_err() {
+            return false;
+        }
+        let trial = Connection::start(stream, self.connection.address.clone());
+        trial.exchange("", requests).await.is_err()
+    }
+
+    async fn lacks_barriers(&self) -> bool {
+        let try_one = async || {
+            let key = hex::encode(nonce());
+            let [arrive, delete] = [Op::Arrive(&key, 1), Op::Delete(&key)].map(Request::Op);
+            (self.hangs_up_on([arrive, Request::CancelWait, delete])).await
+        };
+        *self.lacks_barriers.get_or_init(try_one).await
+    }
+
+    /// PyTorch's older server drops a client that reads a missing value. It also wakes nobody for a swap,
+    /// so the roster could not use it anyway.
+    async fn explain_failed_read(&self, error: StoreError) -> StoreError {
+        let key = hex::encode(nonce());
+        let is_older = self.hangs_up_on([Request::Op(Op::Get(vec![&key]))]);
+        match time::timeout(DIAGNOSIS_LIMIT, is_older).await {
+            Ok(true) => StoreError::NotAStore {
+                address: self.connection.address.clone(),
+                cause:
+                    "it is PyTorch's server without libuv, so start its host without USE_LIBUV=0"
+                        .to_owned(),
+            },
+            _ => error,
+        }
+    }
+
     /// The protocol reads a missing value as an empty one.
     async fn get(&self, keys: &[&str]) -> Result<Answer, StoreError> {
         let check = Request::Op(Op::Check(keys.to_vec()));
-        let [mut values, all_exist] = self.send(Op::Get(keys.to_vec()), check).await?;
+        let [mut values, all_exist] = match self.send(Op::Get(keys.to_vec()), check).await {
+            Ok(answers) => answers,
+            Err(error) => return Err(self.explain_failed_read(error).await),
+        };
         values.number = 1;
         for (key, value) in keys.iter().zip(&mut values.items) {
             if !value.is_empty() {
@@ -144,10 +194,14 @@ impl Backend for TcpBackend {
                 self.rehearse(op, key).await?;
                 self.ask(op.clone()).await
             }
-            // Not an `Add`, which would release those who wait at a barrier of PyTorch's server.
+            // An `Add` would release those who wait at a barrier of PyTorch's server, if it has any.
             Op::Arrive(key, _) => {
                 self.rehearse(op, key).await?;
-                self.send(op.clone(), Request::CancelWait).await?;
+                let arrival = match self.lacks_barriers().await {
+                    true => Op::Add(key, 1),
+                    false => op.clone(),
+                };
+                self.send(arrival, Request::CancelWait).await?;
                 Ok(Answer::default())
             }
             Op::List => {

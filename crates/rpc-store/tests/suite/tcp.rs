@@ -16,6 +16,8 @@ const SET: u8 = 1;
 const GET: u8 = 3;
 const ADD: u8 = 4;
 const WAIT: u8 = 6;
+const MULTI_GET: u8 = 10;
+const BARRIER: u8 = 18;
 
 pub(crate) async fn serve_tcp() -> StoreServer {
     let hosted = StoreServer::host("127.0.0.1", 0, Protocol::Tcp).await;
@@ -149,6 +151,54 @@ async fn a_reply_with_a_huge_length_is_an_error() {
     };
     let (_stream, answer) = promptly(async { tokio::join!(lying, asking) }).await;
     assert_mentions(&answer.unwrap_err(), &["over the limit"]);
+}
+
+/// A client of `server`, seen as one that hangs up on `command`, as PyTorch's do on what they cannot serve.
+async fn connect_without(command: u8, server: &StoreServer) -> StoreClient {
+    let listener = TcpListener::bind(any_port()).await.unwrap();
+    let (port, server) = (listener.local_addr().unwrap().port(), server.local_addr());
+    let relay = async move |mut near: TcpStream| {
+        let mut far = TcpStream::connect(server).await.unwrap();
+        let ((mut requests, mut to_client), (mut replies, mut to_server)) =
+            (near.split(), far.split());
+        let forward = async {
+            let mut batch = [0; 4096];
+            while let Ok(len @ 1..) = requests.read(&mut batch).await
+                && batch[0] != command
+            {
+                to_server.write_all(&batch[..len]).await.unwrap();
+            }
+        };
+        tokio::select! {
+            () = forward => {}
+            _ = tokio::io::copy(&mut replies, &mut to_client) => {}
+        }
+    };
+    tokio::spawn(async move {
+        while let Ok((near, _)) = listener.accept().await {
+            tokio::spawn(async move { relay(near).await });
+        }
+    });
+    StoreClient::tcp("127.0.0.1", port, LONG).await.unwrap()
+}
+
+#[tokio::test]
+async fn clients_meet_at_a_barrier_of_a_server_that_has_no_such_command() {
+    let server = serve_tcp().await;
+    let (a, b) = (
+        connect_without(BARRIER, &server).await,
+        connect_tcp(&server).await,
+    );
+    tokio::try_join!(a.barrier("met", 2, None), b.barrier("met", 2, None)).unwrap();
+    assert_eq!(a.get("met").await.unwrap(), b"2");
+    assert_eq!(a.num_keys().await.unwrap(), 1);
+}
+
+#[tokio::test]
+async fn pytorchs_server_without_libuv_is_named() {
+    let server = serve_tcp().await;
+    let client = connect_without(MULTI_GET, &server).await;
+    assert_mentions(&client.get("k").await.unwrap_err(), &["USE_LIBUV=0"]);
 }
 
 #[tokio::test]
