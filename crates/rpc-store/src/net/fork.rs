@@ -4,6 +4,7 @@
 use std::{
     cell::Cell,
     collections::BTreeSet,
+    mem::ManuallyDrop,
     os::fd::RawFd,
     sync::{Mutex, MutexGuard, Once, PoisonError},
 };
@@ -14,8 +15,8 @@ type Listed = MutexGuard<'static, BTreeSet<RawFd>>;
 static LISTED: Mutex<BTreeSet<RawFd>> = Mutex::new(BTreeSet::new());
 
 thread_local! {
-    /// The lock, while this thread is inside `fork`.
-    static FORKING: Cell<Option<Listed>> = const { Cell::new(None) };
+    /// The lock, while this thread is inside `fork`. With no destructor it is there for exit handlers too.
+    static FORKING: Cell<Option<ManuallyDrop<Listed>>> = const { Cell::new(None) };
 }
 
 /// Locks the list. No `fork` happens until the guard is dropped.
@@ -34,12 +35,11 @@ fn lock() -> Listed {
 }
 
 fn take_lock() -> Option<Listed> {
-    FORKING.try_with(Cell::take).ok().flatten()
+    FORKING.take().map(ManuallyDrop::into_inner)
 }
 
 extern "C" fn before() {
-    // This fails only in a thread that is exiting, and then neither later handler finds a lock.
-    let _ = FORKING.try_with(|held| held.set(Some(lock())));
+    FORKING.set(Some(ManuallyDrop::new(lock())));
 }
 
 extern "C" fn in_parent() {

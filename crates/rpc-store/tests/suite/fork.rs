@@ -2,11 +2,13 @@
 #![allow(unsafe_code)]
 
 use std::{
+    cell::Cell,
     env,
     os::{
         fd::{AsRawFd, RawFd},
         unix::net::UnixDatagram,
     },
+    thread,
 };
 
 use rpc_store::{CloseOnFork, Store};
@@ -40,6 +42,17 @@ fn holds_in_child(condition: impl FnOnce() -> bool) -> bool {
     status == 0
 }
 
+/// Forks as late as an exit handler would, and expects the child to have this many sockets.
+struct ForksLast(usize);
+
+impl Drop for ForksLast {
+    fn drop(&mut self) {
+        assert!(holds_in_child(|| network_sockets().count() == self.0));
+    }
+}
+
+thread_local!(static LAST: Cell<Option<ForksLast>> = const { Cell::new(None) });
+
 #[tokio::test]
 async fn a_forked_child_loses_our_sockets_and_keeps_the_rest() {
     // In a process of its own, where no other test has sockets.
@@ -61,6 +74,12 @@ async fn a_forked_child_loses_our_sockets_and_keeps_the_rest() {
 
     assert!(holds_in_child(|| network_sockets().count() == inherited));
     assert!(holds_in_child(|| family(freed) == Some(libc::AF_UNIX)));
+    let exiting = thread::spawn(move || {
+        // Locals are destroyed last to first, so this one outlives any that a fork makes.
+        LAST.set(Some(ForksLast(inherited)));
+        holds_in_child(|| true)
+    });
+    assert!(exiting.join().unwrap());
     client.set("k", b"v").await.unwrap();
     assert_eq!(connect(&server).await.get("k").await.unwrap(), b"v");
     eprint!("checked");
