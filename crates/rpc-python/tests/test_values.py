@@ -259,6 +259,18 @@ def test_what_cannot_be_pickled_fails_in_the_caller():
 
 
 @group()
+def test_a_tensor_whose_storage_was_freed_fails_in_the_caller():
+    whole = torch.ones(1000)
+    views = whole, whole[100:], whole[100:].requires_grad_()
+    whole.untyped_storage().resize_(0)
+    for view in views:
+        with pytest.raises(ValueError, match="resized to nothing"):
+            echo(view)
+    # This kind has no memory either, and still has a value.
+    assert echo(torch._efficientzerotensor(3)).tolist() == [0, 0, 0]
+
+
+@group()
 def test_a_result_is_aligned_and_free_of_the_waiters_modes():
     assert all(echo(torch.ones(size)).data_ptr() % 64 == 0 for size in range(1, 300))
     x, sparse = torch.ones(2), torch.ones(2).to_sparse()

@@ -65,6 +65,8 @@ def _reduce_special(tensor: Any) -> tuple[Callable[..., Any], tuple[Any, ...]] |
         return _compressed, (starts, indices, tensor.values(), shape, layout)
     if layout is not torch.strided:
         return None
+    if tensor.numel() and not tensor.untyped_storage().nbytes() and not tensor._is_zerotensor():
+        raise ValueError("cannot send a tensor whose storage was resized to nothing, as FSDP does")
     integers = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
     bits = tensor.resolve_conj().resolve_neg()
     bits = bits.view(integers.get(tensor.element_size(), tensor.dtype))

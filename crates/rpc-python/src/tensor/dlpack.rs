@@ -15,6 +15,8 @@ use crate::interpreter::python;
 
 /// A consumer renames the capsule once the tensor is its own.
 const UNUSED: &CStr = c"dltensor";
+/// Above any offset into a storage, and below most addresses.
+const LOW_ADDRESSES: usize = 1 << 40;
 
 /// Where a tensor's elements lie, and the capsule that keeps them there. `None` if those bytes alone are
 /// not its value, or have no dtype of ours.
@@ -45,14 +47,26 @@ pub(super) fn export<'py>(
         return Ok(None);
     }
     // SAFETY: torch gives `ndim` sizes and as many strides.
-    let span = unsafe { Span::of_dlpack(described) };
-    Ok(span.ok().map(|span| (span, capsule)))
+    match unsafe { Span::of_dlpack(described) } {
+        Ok(span) if !lacks_memory(tensor, &span)? => Ok(Some((span, capsule))),
+        _ => Ok(None),
+    }
+}
+
+/// Torch still exports a view of a storage that was resized to nothing, with its offset for its address.
+fn lacks_memory(tensor: &Bound<'_, PyAny>, span: &Span) -> PyResult<bool> {
+    if span.address >= LOW_ADDRESSES || span.byte_len() == 0 {
+        return Ok(false);
+    }
+    let offset = tensor.call_method0(intern!(tensor.py(), "storage_offset"))?;
+    Ok(span.address == offset.extract::<usize>()? * span.dtype.size())
 }
 
 /// A tensor of torch's over `span`. It drops `owner` on any thread, with or without the GIL.
 ///
 /// # Safety
-/// The span must be writable memory that nothing else uses, for as long as `owner` lives.
+/// The span must stay valid while torch uses it, which may be for as long as `owner` lives. Unless the result
+/// is only read, it must be writable memory that nothing else uses.
 pub(super) unsafe fn import<'py, O: Send + 'static>(
     py: Python<'py>,
     span: Span,
