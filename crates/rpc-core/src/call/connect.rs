@@ -238,8 +238,7 @@ impl Hub {
         }
         state.session = None;
         reason.clone_into(&mut state.trouble);
-        let sent = state.outbox.link_down();
-        state.in_doubt.extend(sent);
+        state.outbox.link_down();
         let refusal = state.refusal();
         let delay = if session.dialled {
             *PAUSES.start()
@@ -274,7 +273,7 @@ impl Hub {
         let kind = state
             .refusal()
             .unwrap_or_else(|| CallErrorKind::LinkBroken(state.trouble.clone()));
-        let slots = std::mem::take(&mut state.in_doubt);
+        let slots = state.outbox.end_doubt();
         drop(state);
         fail_all(slots, &kind, true);
     }
@@ -328,8 +327,8 @@ impl Hub {
     pub(super) fn refuse_calls(&self, peer: &Peer) {
         let mut state = peer.state.lock();
         let kind = state.refusal().expect("the peer or this agent is gone");
-        let (sent, queued) = (state.outbox.link_down(), state.outbox.clear_queues());
-        state.in_doubt.extend(sent);
+        state.outbox.link_down();
+        let queued = state.outbox.clear_queues();
         drop(state);
         self.end_doubt(peer);
         fail_all(queued.into_iter().map(|(slot, _)| slot), &kind, false);

@@ -121,8 +121,6 @@ pub(super) struct PeerState {
     pub(super) trouble: String,
     /// How many dials have given up with the peer not known to be dead.
     pub(super) failed_dials: u64,
-    /// The calls that were on a broken link. They fail once it is known whether the peer lives.
-    pub(super) in_doubt: Vec<Slot>,
     /// Whether someone waits on `Peer::changed` for credit.
     pub(super) wants_credit: bool,
 }
@@ -158,7 +156,6 @@ impl Peer {
             last_link: 0,
             trouble: String::new(),
             failed_dials: 0,
-            in_doubt: Vec::new(),
             wants_credit: false,
         };
         Self {
@@ -299,8 +296,7 @@ impl Hub {
         let of_peer = |peer: &Arc<Peer>| {
             let served = peer.inbox.lock().tally()?;
             let state = peer.state.lock();
-            (state.outbox.len() == 0 && state.in_doubt.is_empty())
-                .then(|| served + state.outbox.total())
+            (state.outbox.len() == 0).then(|| served + state.outbox.total())
         };
         let tally: Option<u64> = self.peers().iter().map(of_peer).sum();
         tally.filter(|_| self.has_no_letters() && self.chores.load(SeqCst) == 0)

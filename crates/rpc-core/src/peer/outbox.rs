@@ -103,12 +103,16 @@ pub(crate) enum Abandoned<F, T> {
     Departing,
     /// It has been sent with this ticket, and must be cancelled.
     Sent(Option<T>),
+    /// It was on a link that broke.
+    InDoubt,
 }
 
 enum Stage<F, T> {
     Queued(Box<F>),
     Departing,
     Sent(Option<T>),
+    /// Its link broke, and it waits for the news of why. It spends no credit, and its deadline holds.
+    InDoubt,
 }
 
 struct Entry<F, W, T> {
@@ -319,7 +323,8 @@ impl<F, W, T: Copy> Outbox<F, W, T> {
             return;
         };
         let has_left = |id: &mut u64| {
-            (self.calls.get(id)).is_none_or(|entry| matches!(entry.stage, Stage::Sent(_)))
+            (self.calls.get(id))
+                .is_none_or(|entry| matches!(entry.stage, Stage::Sent(_) | Stage::InDoubt))
         };
         while convoy.calls.pop_front_if(has_left).is_some() {}
         match convoy.calls.front().map(|id| self.calls[id].account) {
@@ -373,7 +378,8 @@ impl<F, W, T: Copy> Outbox<F, W, T> {
     /// Records that a departing call is with the link.
     #[inline]
     pub(crate) fn sent(&mut self, id: u64, ticket: Option<T>) -> Meanwhile {
-        let Some(entry) = self.calls.get_mut(&id) else {
+        let entry = self.calls.get_mut(&id);
+        let Some(entry) = entry.filter(|entry| !matches!(entry.stage, Stage::InDoubt)) else {
             return Meanwhile::default();
         };
         entry.stage = Stage::Sent(ticket);
@@ -410,6 +416,10 @@ impl<F, W, T: Copy> Outbox<F, W, T> {
         entry.deadline = Moment::NEVER;
         let abandoned = match std::mem::replace(&mut entry.stage, Stage::Departing) {
             Stage::Departing => Abandoned::Departing,
+            Stage::InDoubt => {
+                self.calls.remove(&id);
+                Abandoned::InDoubt
+            }
             Stage::Sent(ticket) => {
                 entry.stage = Stage::Sent(None);
                 Abandoned::Sent(ticket)
@@ -472,21 +482,28 @@ impl<F, W, T: Copy> Outbox<F, W, T> {
         waiting.map(|(index, _)| Account(index)).collect()
     }
 
-    /// The link is gone. Ends the calls that were on it, and yields their waiters.
-    pub(crate) fn link_down(&mut self) -> Vec<W> {
+    /// The link is gone. The calls that were on it are in doubt until [`Self::end_doubt`].
+    pub(crate) fn link_down(&mut self) {
         self.linked = false;
         self.balances
             .iter_mut()
             .for_each(|balance| balance.in_flight = 0);
-        let left = self
-            .calls
-            .extract_if(|_, entry| !matches!(entry.stage, Stage::Queued(_)));
-        let waiters = left.filter_map(|(_, entry)| entry.waiter).collect();
+        self.calls.retain(|_, entry| {
+            if !matches!(entry.stage, Stage::Queued(_)) {
+                (entry.stage, entry.cost, entry.convoy) = (Stage::InDoubt, 0, None);
+            }
+            entry.waiter.is_some()
+        });
         let targets: Vec<_> = self.convoys.keys().copied().collect();
         targets
             .into_iter()
             .for_each(|target| self.advance_convoy(target));
-        waiters
+    }
+
+    /// Ends the calls that were on a broken link, and yields their waiters.
+    pub(crate) fn end_doubt(&mut self) -> Vec<W> {
+        let ended = (self.calls).extract_if(|_, entry| matches!(entry.stage, Stage::InDoubt));
+        ended.filter_map(|(_, entry)| entry.waiter).collect()
     }
 
     /// Ends the calls that never left, and yields their waiters and frames.

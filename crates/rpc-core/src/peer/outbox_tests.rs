@@ -101,7 +101,10 @@ proptest! {
                 10 => drop(outbox.detach(some_id)),
                 11 | 12 => model.link_up(&mut outbox),
                 _ => {
-                    outbox.link_down().into_iter().for_each(|waiter| model.end(waiter));
+                    outbox.link_down();
+                    if n % 3 == 0 {
+                        outbox.end_doubt().into_iter().for_each(|waiter| model.end(waiter));
+                    }
                     model.on_link.clear();
                     if n % 2 == 0 {
                         outbox.clear_queues().into_iter().for_each(|(waiter, _)| model.end(waiter));
@@ -114,6 +117,7 @@ proptest! {
             }
         }
         model.link_up(&mut outbox);
+        outbox.end_doubt().into_iter().for_each(|waiter| model.end(waiter));
         while !model.on_link.is_empty() {
             model.answer(&mut outbox, 0);
         }
@@ -149,6 +153,16 @@ fn a_call_abandoned_in_mid_send_is_left_to_its_sender_to_cancel() {
         Some((0, Abandoned::Departing))
     ));
     assert!(outbox.sent(departure.id, None).abandoned);
+}
+
+#[test]
+fn a_call_on_a_broken_link_still_ends_at_its_deadline() {
+    let mut outbox = linked();
+    assert!(outbox.submit(call(7, 0, 8), false).is_ok());
+    outbox.link_down();
+    assert_eq!(outbox.overdue(Moment(7)).0, [1]);
+    assert!(matches!(outbox.abandon(1), Some((7, Abandoned::InDoubt))));
+    assert_eq!(outbox.len(), 0);
 }
 
 #[test]
