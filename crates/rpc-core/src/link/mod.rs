@@ -21,6 +21,9 @@ mod listeners;
 mod local;
 mod pipe;
 mod record;
+#[cfg(all(test, tensor_rpc_loom))]
+#[path = "shm/ring_loom.rs"]
+mod ring_loom;
 mod route;
 #[cfg(memfd)]
 mod shm;

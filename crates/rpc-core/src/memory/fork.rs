@@ -2,16 +2,16 @@
 #![allow(unsafe_code)]
 
 use std::cell::Cell;
+use std::sync::Once;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{MutexGuard, Once};
 
-use super::pool::{self, Pool};
+use super::pool;
 
 static GENERATION: AtomicUsize = AtomicUsize::new(0);
 
 /// Held across `fork`, so that the child finds no lock taken by a thread that it lacks.
 struct Held {
-    pool: MutexGuard<'static, Pool>,
+    pool: pool::Locked,
     #[cfg(memfd)]
     blocks: super::registry::Fork,
 }

@@ -4,7 +4,11 @@
 use std::io;
 use std::ops::Range;
 use std::ptr::NonNull;
+#[cfg(not(all(test, tensor_rpc_loom)))]
 use std::sync::{Mutex, MutexGuard};
+
+#[cfg(all(test, tensor_rpc_loom))]
+use {self::loom_model::POOL, loom::sync::MutexGuard};
 
 use super::fork;
 use super::free_list::FreeList;
@@ -16,10 +20,10 @@ const REGION: usize = 1 << 30;
 /// Buffers from this size up use huge pages. Smaller ones live apart, so none pins a huge page.
 const HUGE: usize = 2 << 20;
 
-static POOL: Mutex<Pool> = Mutex::new(Pool {
-    regions: Vec::new(),
-    keepers: 0,
-});
+#[cfg(not(all(test, tensor_rpc_loom)))]
+static POOL: Mutex<Pool> = Mutex::new(Pool::EMPTY);
+
+pub(super) type Locked = MutexGuard<'static, Pool>;
 
 pub(super) struct Pool {
     regions: Vec<Region>,
@@ -61,6 +65,11 @@ impl Region {
 }
 
 impl Pool {
+    const EMPTY: Self = Self {
+        regions: Vec::new(),
+        keepers: 0,
+    };
+
     /// The bytes that are taken, and those that are free and warm.
     pub(super) fn usage(&self) -> (usize, usize) {
         let usages = self.regions.iter().map(|region| region.list.usage());
@@ -85,7 +94,7 @@ impl Pool {
     }
 }
 
-pub(super) fn lock() -> MutexGuard<'static, Pool> {
+pub(super) fn lock() -> Locked {
     POOL.lock().expect("the pool does not panic")
 }
 
@@ -166,3 +175,7 @@ impl Pool {
         self.keepers = 0;
     }
 }
+
+#[cfg(all(test, tensor_rpc_loom))]
+#[path = "pool_loom.rs"]
+mod loom_model;

@@ -7,6 +7,7 @@
 mod fill;
 mod reader;
 mod ring;
+mod ring_memory;
 pub(super) mod unix;
 mod writer;
 
@@ -40,11 +41,11 @@ pub(super) fn unrelayed<S>(stream: Secured<S>) -> io::Result<S> {
 
 /// Makes a segment with `half` bytes for each side's blocks.
 pub(super) fn create_segment(half: usize) -> io::Result<Arc<Segment>> {
-    Segment::create(ring::HEAD, half).map_err(name_the_setting)
+    Segment::create(ring_memory::HEAD, half).map_err(name_the_setting)
 }
 
 pub(super) fn map_segment(file: OwnedFd) -> io::Result<Arc<Segment>> {
-    Segment::map(file, ring::HEAD, Side::Guest).map_err(name_the_setting)
+    Segment::map(file, ring_memory::HEAD, Side::Guest).map_err(name_the_setting)
 }
 
 fn name_the_setting(error: io::Error) -> io::Error {

@@ -7,28 +7,23 @@
 //! fetch all of it at once.
 #![allow(unsafe_code)]
 
-use std::ptr::NonNull;
-use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicU32, AtomicUsize};
 
 use crossbeam_utils::CachePadded;
 
-use crate::link::record::MAX_RECORD;
+use super::ring_memory::{AtomicU32, AtomicUsize, CAPACITY, MAX_RECORD, Ring};
 use crate::link::sleep::SleepFlag;
-use crate::memory::{Segment, Side};
 use crate::wire::Malformed;
+#[cfg(memfd)]
+use {
+    crate::memory::{Segment, Side},
+    std::sync::Arc,
+};
 
-const CAPACITY: usize = 256 << 10;
-/// Room for both rings' [`Control`]: one page of the largest size.
-const CONTROLS: usize = 64 << 10;
-/// How much of a segment the rings take.
-pub(super) const HEAD: usize = CONTROLS + 2 * CAPACITY;
-
-const LINE: usize = 64;
+pub(super) const LINE: usize = 64;
 /// How far ahead lines are fetched.
 const AHEAD: usize = 8 << 10;
-const WORD: usize = size_of::<usize>();
+pub(super) const WORD: usize = size_of::<usize>();
 /// In place of a length: the next record is at the start of the ring.
 const WRAP: usize = usize::MAX;
 /// The consumer reports its position only this often, which keeps that line quiet.
@@ -41,6 +36,7 @@ const fn slot(len: usize) -> usize {
 }
 
 /// The shared state of one ring. All zeros is its initial value.
+#[derive(Default)]
 #[repr(C)]
 pub(super) struct Control {
     /// Released by the consumer; acquired by the producer before it overwrites anything.
@@ -53,86 +49,13 @@ pub(super) struct Control {
     pub(super) adopted: CachePadded<AtomicUsize>,
 }
 
-#[derive(Clone)]
-pub(super) struct Ring {
-    control: NonNull<Control>,
-    data: NonNull<u8>,
-    _segment: Arc<Segment>,
-}
-
-// SAFETY: the pointers lead into the segment, which the ring keeps mapped.
-unsafe impl Send for Ring {}
-// SAFETY: a shared ring gives out only atomics.
-unsafe impl Sync for Ring {}
-
-impl Ring {
-    fn new(segment: &Arc<Segment>, index: usize) -> Self {
-        let part =
-            |start: usize, len: usize| segment.head(start + index * len..start + (index + 1) * len);
-        let (control, data) = (
-            part(0, size_of::<Control>()).cast(),
-            part(CONTROLS, CAPACITY),
-        );
-        Self {
-            control,
-            data,
-            _segment: segment.clone(),
-        }
-    }
-
-    #[inline]
-    pub(super) fn control(&self) -> &Control {
-        // SAFETY: it is mapped and aligned, and any bytes are valid atomics.
-        unsafe { self.control.as_ref() }
-    }
-
-    /// `position` counts bytes since the start, and is a multiple of [`LINE`].
-    #[inline]
-    fn word(&self, position: usize) -> &AtomicUsize {
-        // SAFETY: a line lies within the ring, and is aligned.
-        unsafe { self.data.add(position % CAPACITY).cast().as_ref() }
-    }
-
-    /// Starts to fetch lines from the other core, which can take longer than a whole call.
-    #[inline]
-    fn prefetch(&self, position: usize, len: usize, to_write: bool) {
-        for line in (position..position + len).step_by(LINE) {
-            let address = self.contents(line);
-            cfg_select! {
-                // SAFETY: a prefetch has no effect that a program can see.
-                target_arch = "x86_64" => unsafe {
-                    match to_write {
-                        true => std::arch::asm!("prefetchw [{}]", in(reg) address, options(nostack, readonly, preserves_flags)),
-                        false => std::arch::asm!("prefetcht0 [{}]", in(reg) address, options(nostack, readonly, preserves_flags)),
-                    }
-                },
-                _ => { let _ = (address, to_write); }
-            }
-        }
-    }
-
-    #[inline]
-    fn contents(&self, position: usize) -> *mut u8 {
-        self.data.as_ptr().wrapping_add(position % CAPACITY + WORD)
-    }
-}
-
 /// This side's ends of the two rings. Call it once for each side of a new segment.
+#[cfg(memfd)]
 pub(super) fn open(segment: &Arc<Segment>, side: Side) -> (Producer, Consumer) {
     let ours = usize::from(side == Side::Guest);
-    let producer = Producer {
-        ring: Ring::new(segment, ours),
-        position: 0,
-        consumed: 0,
-        held: None,
-    };
     (
-        producer,
-        Consumer {
-            ring: Ring::new(segment, 1 - ours),
-            position: 0,
-            reported: 0,
-        },
+        Producer::new(Ring::new(segment, ours)),
+        Consumer::new(Ring::new(segment, 1 - ours)),
     )
 }
 
@@ -146,6 +69,15 @@ pub(super) struct Producer {
 }
 
 impl Producer {
+    pub(super) fn new(ring: Ring) -> Self {
+        Self {
+            ring,
+            position: 0,
+            consumed: 0,
+            held: None,
+        }
+    }
+
     /// How many bytes have been written and not published.
     #[inline]
     pub(super) fn unpublished(&self) -> usize {
@@ -177,12 +109,8 @@ impl Producer {
             return false;
         }
         self.ring.word(end).store(0, Relaxed);
-        let mut target = self.ring.contents(start);
-        for part in parts {
-            // SAFETY: the slot lies within the ring, and the consumer has left it.
-            unsafe { target.copy_from_nonoverlapping(part.as_ptr(), part.len()) };
-            target = target.wrapping_add(part.len());
-        }
+        // SAFETY: the slot lies within the ring, and the consumer has left it.
+        unsafe { self.ring.write(start, parts) };
         let mut word = len;
         if start != self.position {
             self.ring
@@ -222,6 +150,14 @@ pub(super) struct Consumer {
 }
 
 impl Consumer {
+    pub(super) fn new(ring: Ring) -> Self {
+        Self {
+            ring,
+            position: 0,
+            reported: 0,
+        }
+    }
+
     /// The next record. Its room is given back by a later [`Self::report`].
     #[inline]
     pub(super) fn next(&mut self) -> Result<Option<&[u8]>, Malformed> {
@@ -243,9 +179,7 @@ impl Consumer {
         self.ring.prefetch(start + LINE, coming - LINE, false);
         // SAFETY: the record lies within the ring. The producer leaves it alone until `report`, which
         // cannot be called during this borrow. That the peer keeps to this rests on trust in members.
-        Ok(Some(unsafe {
-            std::slice::from_raw_parts(self.ring.contents(start), len)
-        }))
+        Ok(Some(unsafe { self.ring.read(start, len) }))
     }
 
     /// Gives back the room of the records read. True if the producer must be told.
@@ -260,13 +194,14 @@ impl Consumer {
     }
 }
 
-#[cfg(test)]
+#[cfg(all(test, memfd))]
 mod tests {
     use std::collections::VecDeque;
 
     use proptest::prelude::*;
 
     use super::*;
+    use crate::link::shm::ring_memory::HEAD;
 
     fn ring() -> (Producer, Consumer) {
         let segment = Segment::create(HEAD, 0).unwrap();

@@ -10,7 +10,8 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use tokio::sync::oneshot;
 
 use super::fill::{self, Fill};
-use super::ring::{Producer, Ring};
+use super::ring::Producer;
+use super::ring_memory::Ring;
 use crate::clock::Moment;
 use crate::device::Storage;
 use crate::id::Transport;
