@@ -27,6 +27,10 @@ impl Moment {
 
     #[inline]
     fn on(clock: ClockId) -> Self {
+        #[cfg(test)]
+        if crate::simulation::is_on() {
+            return crate::simulation::moment();
+        }
         let time = clock_gettime(clock);
         Self(time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64)
     }

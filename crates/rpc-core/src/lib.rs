@@ -57,6 +57,9 @@ mod agent;
 pub mod binding;
 pub mod inspect;
 
+#[cfg(test)]
+mod simulation;
+
 pub use agent::{Agent, AgentBuilder};
 pub use call::{Call, CallContext, DevicePath, LinkStatus, Reply, WorkerEvent, WorkerEvents};
 pub use device::{Device, DeviceMap, Storage};

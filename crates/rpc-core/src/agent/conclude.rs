@@ -52,6 +52,7 @@ pub(super) async fn conclude(
                 .collect();
         }
         tokio::select! {
+            biased;
             Some((from, note)) = notes.recv() => conclusion.take(from, note),
             () = changed => {}
             () = tokio::time::sleep(pause), if conclusion.busy => pause = (2 * pause).min(*PAUSES.end()),

@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use rpc_store::{Change, Claim, ElasticRoster, Member, Roster, Status, Store, StoreError};
 use tokio::task::JoinSet;
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
 use super::join::{Applicant, Seating, info_of, open_devices, wishes_of};
 use super::roll_call::{self, RollCall};
@@ -32,8 +32,9 @@ const KEEP_ALIVE: Duration = Duration::from_secs(20);
 const RETRY: Duration = Duration::from_secs(1);
 /// How long a worker that leaves waits for the store. Its neighbours can tell of it too.
 const FAREWELL: Duration = Duration::from_secs(2);
-/// While a worker that leaves still has calls, it looks this often.
-const DRAINING: Duration = Duration::from_millis(5);
+/// While a worker that leaves still has calls, it looks this often, less so as time passes.
+const DRAINING: std::ops::RangeInclusive<Duration> =
+    Duration::from_millis(5)..=Duration::from_millis(100);
 
 pub(super) struct Membership {
     roster: ElasticRoster,
@@ -257,17 +258,19 @@ impl Membership {
         self.watch_neighbours();
         let (hub, news) = (self.hub.clone(), pin!(self.roster.news()));
         tokio::select! {
-            news = news => {
-                news?;
-                self.read_news().await?;
-            }
-            () = sleep(KEEP_ALIVE) => self.read_news().await?,
+            // The links first, since a busy roster always has news.
+            biased;
             () = hub.until(|| self.roll_call.has_visitor(&hub)) => {}
             () = hub.until(|| !hub.is_stopped() && self.unreported().is_some()) => {
                 if let Some((seat, status)) = self.unreported() {
                     self.report(seat, status).await?;
                 }
             }
+            news = news => {
+                news?;
+                self.read_news().await?;
+            }
+            () = sleep(KEEP_ALIVE) => self.read_news().await?,
         }
         self.apply_all();
         Ok(())
@@ -335,11 +338,12 @@ impl Membership {
                 return Ok(());
             };
             tokio::select! {
-                stepped = self.step() => stepped?,
+                biased;
                 () = &mut limit => {
                     self.announce(Status::Left).await;
                     return Err(clash.into());
                 }
+                stepped = self.step() => stepped?,
             }
         }
     }
@@ -350,15 +354,16 @@ impl Membership {
         let hub = self.hub.clone();
         let idle = async {
             // Twice in a row, for calls that were sent just before their callers heard.
-            let mut earlier = None;
+            let (mut earlier, began) = (None, Instant::now());
             while hub
                 .tally()
                 .is_none_or(|tally| earlier.replace(tally) != Some(tally))
             {
-                sleep(DRAINING).await;
+                sleep((began.elapsed() / 10).clamp(*DRAINING.start(), *DRAINING.end())).await;
             }
         };
         tokio::select! {
+            biased;
             () = idle => {}
             _ = self.follow() => {}
         }

@@ -84,6 +84,7 @@ impl Duties {
                 return conclude(&hub, &mut self.notes).await;
             };
             tokio::select! {
+                biased;
                 () = arrived.notified() => membership.drain().await,
                 _ = membership.follow() => {}
             }

@@ -12,6 +12,10 @@ pub(super) struct OwnRuntime(Option<Runtime>);
 
 impl OwnRuntime {
     pub(super) fn new(thread_name: &str, worker: &Span) -> io::Result<Self> {
+        #[cfg(test)]
+        if crate::simulation::is_on() {
+            return Ok(Self(None));
+        }
         // A few threads fill the memory bus or the network; more would only cost every worker stacks.
         let threads = std::thread::available_parallelism()?.get().clamp(2, 4);
         let worker = worker.clone();
@@ -26,6 +30,10 @@ impl OwnRuntime {
     }
 
     pub(super) fn handle(&self) -> Handle {
+        #[cfg(test)]
+        if crate::simulation::is_on() {
+            return Handle::current();
+        }
         self.0
             .as_ref()
             .expect("taken only when dropped")

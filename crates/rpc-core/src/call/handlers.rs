@@ -251,6 +251,10 @@ impl Hub {
         if state.closed {
             return drop((state, jobs));
         }
+        #[cfg(test)]
+        if crate::simulation::is_on() {
+            return jobs.into_iter().for_each(|job| self.simulate_shift(job));
+        }
         state.jobs.extend(jobs);
         self.settle(state);
     }

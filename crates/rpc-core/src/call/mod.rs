@@ -40,6 +40,8 @@ mod roll;
 mod serve;
 mod session;
 mod shift;
+#[cfg(test)]
+mod simulated;
 mod slot;
 mod spin;
 mod stop;

@@ -164,6 +164,18 @@ impl Wake for Sleeper {
     }
 }
 
+impl Hub {
+    /// Starts a job, unless nobody waits for it any more or it must be held back.
+    #[inline(always)]
+    pub(super) fn start_job(&self, job: Job, batched: bool, now: Moment) -> Option<Running> {
+        let served = job.responder.served();
+        if served.is_cancelled() || served.deadline() <= now {
+            return None;
+        }
+        self.unless_held(job)?.start(batched)
+    }
+}
+
 impl Shift {
     fn work(&self) {
         let (hub, mut now, mut tired) = (&self.hub, Moment::now(), false);
@@ -199,7 +211,7 @@ impl Shift {
                         now = Moment::now();
                     }
                     let (function, start) = (job.function, now);
-                    if let Some(running) = self.start(job, lease && more, now) {
+                    if let Some(running) = hub.start_job(job, lease && more, now) {
                         self.drive(running, lease && more, now);
                     }
                     stale = !timed;
@@ -209,7 +221,7 @@ impl Shift {
                     }
                 }
                 Order::Spawn(job) => {
-                    if let Some(running) = self.start(job, false, now) {
+                    if let Some(running) = hub.start_job(job, false, now) {
                         running.spawn();
                     }
                 }
@@ -226,15 +238,6 @@ impl Shift {
                 Order::Park | Order::Exit => return self.rest(),
             }
         }
-    }
-
-    #[inline(always)]
-    fn start(&self, job: Job, batched: bool, now: Moment) -> Option<Running> {
-        let served = job.responder.served();
-        if served.is_cancelled() || served.deadline() <= now {
-            return None;
-        }
-        self.hub.unless_held(job)?.start(batched)
     }
 
     /// Polls an async handler here for as long as it only yields, as it does while it spins for a

@@ -120,6 +120,10 @@ impl Spin {
     /// Waits a moment between two looks, and gives the time. `None` means stop and sleep.
     #[inline]
     pub(super) fn pause(&mut self) -> Option<Moment> {
+        #[cfg(test)]
+        if crate::simulation::is_on() {
+            return None;
+        }
         let now = Moment::now();
         if now > self.until {
             return None;

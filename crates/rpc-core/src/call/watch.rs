@@ -69,9 +69,41 @@ impl Watch {
     }
 }
 
+/// When the I/O thread next has each of its duties.
+pub(super) struct Schedule {
+    keeper: Keeper,
+    /// When it last woke.
+    now: Moment,
+    tick: Moment,
+    beat: Moment,
+    scan: Moment,
+}
+
+impl Schedule {
+    pub(super) fn new(watch: &Watch) -> Self {
+        let now = Moment::now();
+        Self {
+            keeper: Keeper::new(),
+            now,
+            tick: Moment::NEVER,
+            beat: now + watch.pulse.period,
+            scan: now,
+        }
+    }
+
+    fn alarm(&self, watch: &Watch) -> Moment {
+        Moment(watch.alarm.load(SeqCst)).max(self.scan)
+    }
+}
+
 impl Hub {
     pub(super) fn start_watch(self: &Arc<Self>, bells: BellListener) -> io::Result<()> {
         let hub = self.clone();
+        #[cfg(test)]
+        if crate::simulation::is_on() {
+            self.runtime.spawn(hub.simulate_watch(bells));
+            return Ok(());
+        }
         std::thread::Builder::new()
             .name("rpc-io".to_owned())
             .spawn(move || hub.observer.span.in_scope(|| hub.keep_watch(bells)))
@@ -79,50 +111,61 @@ impl Hub {
     }
 
     fn keep_watch(self: &Arc<Self>, mut bells: BellListener) {
-        let (watch, keeper) = (&self.watch, Keeper::new());
-        let mut now = Moment::now();
-        let (mut next_tick, mut next_beat, mut next_scan) =
-            (Moment::NEVER, now + watch.pulse.period, now);
-        while !watch.ended.load(SeqCst) {
-            let ticking = self.leases.are_open()
-                || watch.holding.load(SeqCst)
-                || self.refs.has_mail.load(SeqCst);
-            next_tick = if ticking {
-                next_tick.min(now + TICK)
-            } else {
-                Moment::NEVER
-            };
-            let alarm = || Moment(watch.alarm.load(SeqCst)).max(next_scan);
-            for number in bells.wait(alarm().min(next_tick).min(next_beat).since(Moment::now())) {
-                if let Some(session) = self.at(Seat(number as u32)).session() {
-                    self.read(&session, Moment::now(), Handoff::answer);
-                }
-            }
-            now = Moment::now();
-            if now >= alarm() {
-                next_scan = now + SCAN_PAUSE_PER_CALL * self.expire_calls(now);
-            }
-            if now >= next_tick {
-                self.check_leases();
-                self.release_held();
-                self.send_letters();
-                next_tick = Moment::NEVER;
-            }
-            if now >= next_beat {
-                self.peers().iter().for_each(|peer| self.beat(peer, now));
-                self.forget_the_gone();
-                self.handlers.shrink();
-                self.shrink_ledger();
-                self.report_long_waits(now);
-                memory::age(&keeper, now);
-                if let Some(meters) = &self.observer.meters {
-                    meters.show(&self.load());
-                }
-                next_beat = Moment::now() + watch.pulse.period;
-            }
+        let mut schedule = Schedule::new(&self.watch);
+        while let Some(longest) = self.next_wait(&mut schedule) {
+            self.do_duties(bells.wait(longest), &mut schedule);
         }
         if let Some(meters) = &self.observer.meters {
             meters.show(&Load::default());
+        }
+    }
+
+    /// How long the I/O thread may wait for a bell, unless it is to end.
+    pub(super) fn next_wait(&self, next: &mut Schedule) -> Option<Duration> {
+        let watch = &self.watch;
+        let ticking =
+            self.leases.are_open() || watch.holding.load(SeqCst) || self.refs.has_mail.load(SeqCst);
+        next.tick = match ticking {
+            true => next.tick.min(next.now + TICK),
+            false => Moment::NEVER,
+        };
+        let due = next.alarm(watch).min(next.tick).min(next.beat);
+        (!watch.ended.load(SeqCst)).then(|| due.since(Moment::now()))
+    }
+
+    /// Reads the links whose bells have `rung`, and does whatever is due.
+    pub(super) fn do_duties(
+        self: &Arc<Self>,
+        rung: impl Iterator<Item = usize>,
+        next: &mut Schedule,
+    ) {
+        for number in rung {
+            if let Some(session) = self.at(Seat(number as u32)).session() {
+                self.read(&session, Moment::now(), Handoff::answer);
+            }
+        }
+        let now = Moment::now();
+        next.now = now;
+        if now >= next.alarm(&self.watch) {
+            next.scan = now + SCAN_PAUSE_PER_CALL * self.expire_calls(now);
+        }
+        if now >= next.tick {
+            self.check_leases();
+            self.release_held();
+            self.send_letters();
+            next.tick = Moment::NEVER;
+        }
+        if now >= next.beat {
+            self.peers().iter().for_each(|peer| self.beat(peer, now));
+            self.forget_the_gone();
+            self.handlers.shrink();
+            self.shrink_ledger();
+            self.report_long_waits(now);
+            memory::age(&next.keeper, now);
+            if let Some(meters) = &self.observer.meters {
+                meters.show(&self.load());
+            }
+            next.beat = Moment::now() + self.watch.pulse.period;
         }
     }
 

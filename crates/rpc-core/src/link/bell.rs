@@ -16,6 +16,9 @@ pub(crate) struct Tower {
     registry: Registry,
     waker: Waker,
     rung: SegQueue<usize>,
+    /// In place of `waker`, in a simulation.
+    #[cfg(test)]
+    woken: tokio::sync::Notify,
 }
 
 impl Tower {
@@ -29,6 +32,8 @@ impl Tower {
             registry,
             waker,
             rung: SegQueue::new(),
+            #[cfg(test)]
+            woken: Default::default(),
         });
         Ok((
             tower.clone(),
@@ -49,6 +54,10 @@ impl Tower {
 
     /// Ends the listener's wait.
     pub(crate) fn wake(&self) {
+        #[cfg(test)]
+        if crate::simulation::is_on() {
+            return self.woken.notify_one();
+        }
         self.waker.wake().expect("an event can be posted");
     }
 }
@@ -97,7 +106,15 @@ impl Listener {
             .iter()
             .map(|event| event.token())
             .filter(|&token| token != BY_HAND);
-        let by_hand = std::iter::from_fn(|| self.tower.rung.pop()).take(self.tower.rung.len());
-        tokens.map(|token| token.0).chain(by_hand)
+        tokens.map(|token| token.0).chain(self.rung_by_hand())
+    }
+
+    pub(crate) fn rung_by_hand(&self) -> impl Iterator<Item = usize> {
+        std::iter::from_fn(|| self.tower.rung.pop()).take(self.tower.rung.len())
+    }
+
+    #[cfg(test)]
+    pub(crate) async fn woken(&self) {
+        self.tower.woken.notified().await;
     }
 }

@@ -66,7 +66,7 @@ impl From<HandshakeError> for DialError {
     }
 }
 
-fn accepted(verdict: Verdict, reason: &str) -> Result<(), DialError> {
+pub(super) fn accepted(verdict: Verdict, reason: &str) -> Result<(), DialError> {
     match verdict {
         Verdict::Accepted => Ok(()),
         Verdict::Crossed => Err(DialError::Crossed),
@@ -91,7 +91,7 @@ struct Dial<'a> {
 }
 
 /// A new link, with the turn under which it must be put to use.
-type Opened<'a> = (Ends, MutexGuard<'a, ()>);
+pub(super) type Opened<'a> = (Ends, MutexGuard<'a, ()>);
 
 impl Endpoint {
     /// Opens a link to `peer`. `turn` is held from the offer on, and not while merely connecting, so
@@ -185,6 +185,11 @@ impl<'a> Dial<'a> {
     }
 
     async fn local(&self) -> Result<Option<Opened<'a>>, DialError> {
+        #[cfg(test)]
+        if crate::simulation::is_on() {
+            let opened = super::simulated::dial(self.endpoint, self.peer, &self.offer, self.turn);
+            return opened.await.map(Some);
+        }
         let Some(door) = listeners::find_local(self.incarnation()) else {
             return Ok(None);
         };

@@ -27,6 +27,8 @@ mod ring_loom;
 mod route;
 #[cfg(memfd)]
 mod shm;
+#[cfg(test)]
+pub(crate) mod simulated;
 mod sleep;
 mod socket;
 mod tcp;

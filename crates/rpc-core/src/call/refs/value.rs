@@ -81,6 +81,10 @@ impl Reaper {
     }
 
     fn take(self: &Arc<Self>, value: Shared) {
+        #[cfg(test)]
+        if crate::simulation::is_on() {
+            return drop(self.user_runtime.spawn(async { drop(value) }));
+        }
         let mut state = self.state.lock();
         state.pile.push(value);
         if !state.has_thread {
