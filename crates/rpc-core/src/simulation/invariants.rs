@@ -322,16 +322,14 @@ impl Run {
         }
     }
 
-    /// No exchange of messages can make the last one safe. So a worker whose link is reset just as its peer
-    /// finishes can miss the goodbye, and takes that peer for lost.
+    /// No exchange of messages can make the last one safe. So a worker whose link is reset just as its group
+    /// finishes can miss the goodbyes, and takes those that have finished for lost.
     fn shutdown_loses_nobody_for_no_reason(&self) {
         for host in Host::all() {
             for lost in host.life().lost.into_iter().flatten() {
-                let (stopped, pair) = (lost.life().stopped.unwrap_or_default(), |a, b| {
-                    a == lost || b == lost
-                });
+                let stopped = lost.life().stopped.unwrap_or_default();
                 let misses_goodbye = self.journal.faults.iter().any(|&(time, fault)| {
-                    matches!(fault, Fault::Reset(a, b) if pair(a, b)) && time + LIMIT / 3 > stopped
+                    matches!(fault, Fault::Reset(a, b) if [a, b].iter().any(|it| [host, lost].contains(it))) && time + LIMIT / 3 > stopped
                 });
                 assert!(
                     self.may_lose_workers() || misses_goodbye,
