@@ -89,13 +89,24 @@ def test_a_wait_for_room_ends_with_its_call_and_holds_up_no_small_one():
     torch.futures.wait_all(futures)
 
 
+PERIOD = torch.arange(1, 252, dtype=torch.uint8)
+
+
+def is_pattern(x, periods):
+    return torch.equal(x.view(-1, len(PERIOD)), PERIOD.expand(periods, -1))
+
+
+def pattern(periods):
+    return PERIOD.repeat(periods)
+
+
 @LINKS
+@pytest.mark.parametrize("size", scale([40 * MIB], [2 * GIB, 4 * GIB]))
 @group(rpc_timeout=0)
-def test_tensors_across_2_and_4_gib_arrive(link):
-    period = torch.arange(1, 252, dtype=torch.uint8)
-    for size in scale([40 * MIB], [2 * GIB, 4 * GIB]):
-        x = period.repeat(size // len(period) + 1)
-        assert torch.equal(echo(x), x)
+def test_tensors_across_2_and_4_gib_arrive(link, size):
+    periods = size // len(PERIOD) + 1
+    assert rpc.rpc_sync("w1", is_pattern, (pattern(periods), periods))
+    assert is_pattern(rpc.rpc_sync("w1", pattern, (periods,)), periods)
 
 
 @group(variables={"TENSOR_RPC_MAX_MESSAGE_SIZE": "1MiB"})

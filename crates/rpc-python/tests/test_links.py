@@ -1,5 +1,6 @@
 """Which link is used, what it takes, and how it fails."""
 
+import itertools
 import os
 import resource
 import time
@@ -97,27 +98,20 @@ def test_many_peers_fit_a_low_limit_on_descriptors_and_past_it_both_directions_n
     fork(work, peers + 3)
 
 
-def steady_time(x, limit):
-    """The slowest of the first three round trips in a row that keep to `limit`.
-
-    Load on the machine only delays those, where a cliff never allows them.
-    """
-    began, run = time.monotonic(), []
-    while len(run) < 3:
-        start = time.monotonic()
-        echo(x)
-        run.append(time.monotonic() - start)
-        if run[-1] > limit:
-            assert start - began < 20, f"{len(x)} bytes take {run[-1]} s, and not {limit} s"
-            run.clear()
-    return max(run)
+def round_trip(size):
+    x, start = torch.ones(size, dtype=torch.uint8), time.monotonic()
+    echo(x)
+    return time.monotonic() - start
 
 
 @group(link="tcp")
 def test_no_size_falls_off_a_cliff():
     steps = {int(2 ** (step / 8)) + side for step in range(8, 21 * 8 + 1) for side in (0, 1)}
-    times = [0]
-    for size in sorted({*range(1, scale(64, 70 << 10)), *steps}):
-        # Of several sizes, so that a lucky one does not set it. A delayed ACK takes 40 ms.
-        limit = 2 * max(times[-4:]) + 0.005
-        times.append(steady_time(torch.ones(size, dtype=torch.uint8), limit))
+    for below, size in itertools.pairwise(sorted({*range(scale(64, 70 << 10)), *steps})):
+        # The two sizes take turns, so that load on the machine slows both. A cliff allows no run.
+        deadline, run = time.monotonic() + 20, 0
+        while run < 2:
+            usual, taken = round_trip(below), round_trip(size)
+            # A delayed ACK takes 40 ms.
+            run = run + 1 if taken < 2 * usual + 0.005 else 0
+            assert run or time.monotonic() < deadline, f"{size} bytes: {taken} s, not {usual} s"

@@ -34,6 +34,7 @@ pub mod pattern;
 mod port;
 mod process;
 mod proxy;
+mod scale;
 mod scenario;
 mod serve;
 pub mod sim;
@@ -47,6 +48,7 @@ pub use host::{Capture, Host};
 pub use port::reserve_port;
 pub use process::Process;
 pub use proxy::{Direction, Proxy};
+pub use scale::scale;
 pub use scenario::{
     Ending, background_fault, config_folder, entered, folder, scenario, scenario_blocking,
     scenario_encrypted, scenario_within, supervise, supervise_aloud,

@@ -18,12 +18,13 @@ use rustix::process::{
 };
 
 use crate::wait::POLL;
-use crate::{serve, sim};
+use crate::{scale, serve, sim};
 
 const TEST: &str = "RPC_TESTKIT_TEST";
 const FOLDER: &str = "RPC_TESTKIT_FOLDER";
 const PARENT: &str = "RPC_TESTKIT_PARENT";
 const LIMIT: Duration = Duration::from_secs(120);
+const FULL_SCALE_LIMIT: Duration = Duration::from_hours(2);
 /// The driver's exit code on success. Zero would not do: a filter that matches no test gives it too.
 const PASSED: i32 = 42;
 
@@ -83,7 +84,7 @@ fn test_command(test: &str) -> Command {
 
 fn enter(limit: Duration, variables: &[(String, OsString)], body: impl FnOnce()) {
     let Ok(parent) = env::var(PARENT) else {
-        return supervise_test(limit, variables);
+        return supervise_test(scale(limit, FULL_SCALE_LIMIT), variables);
     };
     // A signal from the kernel also ends a frozen process, which could not watch a pipe.
     set_parent_process_death_signal(Some(Signal::KILL)).expect("a parent-death signal");

@@ -26,30 +26,27 @@ fn sizes() -> BTreeSet<usize> {
         .collect()
 }
 
-/// The slowest of the first three round trips in a row that keep to `limit`. Load on the machine
-/// only delays those, where a cliff never allows them.
-async fn steady_time(agent: &Agent, len: usize, limit: Duration) -> Duration {
-    let (x, began, mut run) = (pattern::tensor(len, 0), Instant::now(), Vec::new());
-    while run.len() < 3 {
-        let start = Instant::now();
-        agent.call("server", echo(x.clone())).await.unwrap();
-        let time = start.elapsed();
-        run.push(time);
-        if time > limit {
-            let is_early = began.elapsed() < Duration::from_secs(20);
-            assert!(is_early, "{len} bytes take {time:?}, and not {limit:?}");
-            run.clear();
-        }
-    }
-    run.into_iter().max().unwrap()
+async fn round_trip(agent: &Agent, len: usize) -> Duration {
+    let (call, start) = (echo(pattern::tensor(len, 0)), Instant::now());
+    agent.call("server", call).await.unwrap();
+    start.elapsed()
 }
 
 /// <https://github.com/grpc/grpc-rust/issues/1153>
 async fn no_size_falls_off_a_cliff(transport: Transport) {
-    let (group, mut times) = (pair(transport).await, vec![Duration::ZERO]);
+    let (group, mut below) = (pair(transport).await, 0);
     for len in sizes() {
-        // Of several, so that one lucky size does not set the limit.
-        let usual = *times.iter().rev().take(4).max().unwrap();
-        times.push(steady_time(&group, len, 2 * usual + SLACK).await);
+        // The two sizes take turns, so that load on the machine slows both. A cliff allows no run.
+        let (began, mut run) = (Instant::now(), 0);
+        while run < 2 {
+            let usual = round_trip(&group, below).await;
+            let time = round_trip(&group, len).await;
+            run = if time < 2 * usual + SLACK { run + 1 } else { 0 };
+            assert!(
+                run > 0 || began.elapsed() < Duration::from_secs(20),
+                "{len} bytes take {time:?}, and {below} take {usual:?}"
+            );
+        }
+        below = len;
     }
 }
