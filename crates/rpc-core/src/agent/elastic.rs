@@ -129,9 +129,14 @@ impl Membership {
             out_of_reach: BTreeSet::new(),
             way_back: None,
         };
-        history
-            .into_iter()
-            .for_each(|change| membership.apply(change));
+        for change in history {
+            match change {
+                Change::Became(seat, Status::Dead(reason)) if seat != own.0 => {
+                    membership.hub.note_earlier_death(Seat(seat), reason);
+                }
+                change => membership.apply(change),
+            }
+        }
         membership
     }
 
@@ -169,6 +174,8 @@ impl Membership {
             .living()
             .find_map(|(seat, _)| match self.hub.standing(Seat(seat)) {
                 _ if self.out_of_reach.contains(&seat) => None,
+                // It lives, and its own report may only be late. One from here would stop the sound worker.
+                Standing::Dead(_) if self.hub.is_shunned_by(Seat(seat)) => None,
                 Standing::Present => None,
                 Standing::Dead(reason) => Some((seat, Status::Dead(reason))),
                 Standing::Left | Standing::Finished => Some((seat, Status::Left)),

@@ -21,7 +21,7 @@ const DOUBT: Duration = Duration::from_millis(500);
 /// The side that was dialled waits this long before it dials back: the other is likely to be quicker,
 /// and may be the only one that can get through.
 const HEAD_START: Duration = Duration::from_millis(300);
-/// One attempt at a link. It is the heartbeat limit that ends the attempts.
+/// One attempt at a link, up to its offer. It is the heartbeat limit that ends the attempts.
 const ATTEMPT: Duration = Duration::from_secs(5);
 const PAUSES: std::ops::RangeInclusive<Duration> =
     Duration::from_millis(5)..=Duration::from_millis(200);
@@ -34,6 +34,15 @@ pub(super) fn fail_all(
     slots
         .into_iter()
         .for_each(|slot| slot.fill(Err(kind.clone().ran(may_have_run))));
+}
+
+/// An offer that has been made is not taken back, and holds the turn until its answer comes. A slow peer
+/// would still accept it, and lose the calls that it then sent on that link.
+async fn end_of_attempt(peer: &Peer) {
+    sleep(ATTEMPT).await;
+    while peer.turn.try_lock().is_err() && peer.state.lock().refusal().is_none() {
+        sleep(*PAUSES.end()).await;
+    }
 }
 
 impl Hub {
@@ -91,14 +100,17 @@ impl Hub {
                 }
                 Offer::new(state.last_link)
             };
-            let outcome = timeout(ATTEMPT, self.endpoint.dial(peer.seat, offer, &peer.turn)).await;
-            match outcome
-                .unwrap_or_else(|_| Err(DialError::Interrupted("it does not answer".to_owned())))
-            {
+            let outcome = tokio::select! {
+                biased;
+                outcome = self.endpoint.dial(peer.seat, offer, &peer.turn) => outcome,
+                () = end_of_attempt(&peer) => Err(DialError::Interrupted("it does not answer".to_owned())),
+            };
+            match outcome {
                 Ok(((ends, _turn), offer)) => self.install(&peer, &offer, ends, true),
                 Err(DialError::Crossed) => {}
                 Err(DialError::Interrupted(reason)) => peer.state.lock().trouble = reason,
                 Err(DialError::Shunned) => {
+                    peer.state.lock().shuns = true;
                     self.part_with(
                         &peer,
                         Standing::Dead("it has declared this worker dead".to_owned()),
@@ -280,6 +292,18 @@ impl Hub {
 
     pub(crate) fn was_ever_linked(&self, worker: Seat) -> bool {
         self.at(worker).state.lock().last_link != 0
+    }
+
+    pub(crate) fn is_shunned_by(&self, worker: Seat) -> bool {
+        self.at(worker).state.lock().shuns
+    }
+
+    /// For a death from before this worker joined, which deserves no warning.
+    pub(crate) fn note_earlier_death(self: &Arc<Self>, worker: Seat, reason: String) {
+        let (peer, standing) = (self.at(worker), Standing::Dead(reason));
+        peer.state.lock().standing = standing.clone();
+        self.mourn(worker);
+        self.part_with(peer, standing);
     }
 
     pub(crate) fn note_leaving(&self, worker: Seat) {

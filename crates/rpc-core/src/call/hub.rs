@@ -112,6 +112,8 @@ pub(super) struct PeerState {
     /// Whether it has said that it leaves, and so takes only calls that are nested in others.
     pub(super) leaving: bool,
     pub(super) silence: Silence,
+    /// Whether it counts as dead only because it has declared this worker dead.
+    pub(super) shuns: bool,
     pub(super) dialling: bool,
     /// Whether dialling goes on after any error, until there is a link or the peer counts as dead.
     pub(super) insists: bool,
@@ -151,6 +153,7 @@ impl Peer {
             stopped: false,
             leaving: false,
             silence: Silence::default(),
+            shuns: false,
             dialling: false,
             insists: false,
             last_link: 0,

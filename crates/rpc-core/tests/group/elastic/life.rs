@@ -208,3 +208,34 @@ fn a_member_whose_connection_to_the_store_breaks_hears_of_later_workers() {
         assert_answers(&driver, "late").await;
     });
 }
+
+#[test]
+fn a_worker_that_was_declared_dead_does_not_take_its_accuser_with_it() {
+    scenario(async {
+        let (venue, proxy) = (
+            Venue::new(Transport::Tcp).await,
+            rpc_testkit::Proxy::default(),
+        );
+        let front = proxy.front(venue.0.local_addr(), rpc_testkit::Direction::ToWorker);
+        let driver = venue.builder("driver").heartbeat_timeout(HEARTBEAT);
+        let driver = driver.store_url(format!("grpc://{front}").parse().unwrap());
+        let driver = driver.join().await.unwrap();
+        let server = venue.start(Worker::named("server")).await;
+        driver.ready("server").await.unwrap();
+
+        // The driver's report is held up, so the server hears of it from the driver itself.
+        proxy.stall();
+        server.freeze();
+        until("the server's death", || names(&driver) == ["driver"]).await;
+        server.thaw();
+        let shunned = "it has declared this worker dead";
+        while !(server.call("driver", "note", "").await)
+            .is_err_and(|failure| failure.message.contains(shunned))
+        {}
+        // No event marks that the server has written nothing, but a whole join gives it the time.
+        let _late = venue.start(Worker::named("late")).await;
+        proxy.heal();
+        driver.ready("late").await.unwrap();
+        assert_answers(&driver, "late").await;
+    });
+}
