@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use rpc_core::{CallError, CallErrorKind, RRef, Tensor};
-use tokio::time::timeout;
+use tokio::time::sleep;
 
 use super::functions::Vault;
 use super::label::Label;
@@ -16,7 +16,7 @@ use crate::verdict::wrong;
 
 /// The variable that numbers a worker's life among all.
 pub(crate) const NUMBER: &str = "STRESS_LIFE";
-/// Most calls have no deadline, which would hide a lost answer. No fault lasts a fifth as long as this.
+/// Most calls have no deadline, which would hide a lost answer. A fault ends a call within a fifth of this.
 const HANG: Duration = Duration::from_secs(30);
 const MOST_KEPT: usize = 8;
 
@@ -83,9 +83,13 @@ impl Life {
     ) -> Option<T> {
         let id = self.next_call.fetch_add(1, Relaxed);
         self.journal.write(&Entry::Made(id, bytes));
-        let Ok(result) = timeout(HANG, call(id)).await else {
-            wrong(format_args!("call {id} of {bytes} bytes hung for {HANG:?}"));
-            return None;
+        let result = tokio::select! {
+            biased;
+            result = call(id) => result,
+            () = run_for(HANG) => {
+                wrong(format_args!("call {id} of {bytes} bytes hung for {HANG:?}"));
+                return None;
+            }
         };
         let outcome = match &result {
             Ok(_) => Outcome::Returned,
@@ -128,6 +132,13 @@ impl Life {
     pub(super) fn let_go(&self) {
         self.tensors.lock().drain(..).for_each(release);
         self.vaults.lock().clear();
+    }
+}
+
+/// Counts seconds one by one, so that a freeze of this process counts as one however long it is.
+async fn run_for(time: Duration) {
+    for _ in 0..time.as_secs() {
+        sleep(Duration::from_secs(1)).await;
     }
 }
 
