@@ -23,6 +23,8 @@ use crate::tensor::{DType, Handle, Tensor, TensorError, View};
 const ATTACHED: usize = 16 << 10;
 /// The most attachments of one frame. Further storages lie in the body, whatever their size.
 pub(crate) const MAX_ATTACHMENTS: usize = 4096;
+/// The most tensors of one message, and the most references. However empty, each takes memory at the receiver.
+pub(super) const MAX_ENTRIES: usize = 1 << 22;
 
 /// Host bytes that travel beside a frame.
 #[derive(Clone, Debug)]
@@ -160,6 +162,7 @@ impl<'a> Body<'a> {
         bound: Bound,
         parcels: &mut Vec<Parcel>,
     ) -> Result<(), CallErrorKind> {
+        at_most(self.tables.references.len(), "references")?;
         let places = match &mut self.tables.tensors[..] {
             [] => return Ok(()),
             [tensor] => {
@@ -167,6 +170,7 @@ impl<'a> Body<'a> {
                 std::slice::from_mut(&mut self.only)
             }
             tensors => {
+                at_most(tensors.len(), "tensors")?;
                 self.places = together(tensors).map_err(unsendable)?;
                 &mut self.places
             }
@@ -244,6 +248,21 @@ impl<'a> Body<'a> {
     }
 }
 
+#[inline(always)]
+fn at_most(count: usize, what: &str) -> Result<(), CallErrorKind> {
+    match count <= MAX_ENTRIES {
+        true => Ok(()),
+        false => Err(too_many(count, what)),
+    }
+}
+
+#[cold]
+fn too_many(count: usize, what: &str) -> CallErrorKind {
+    CallErrorKind::Encode(format!(
+        "the message has {count} {what}; the limit is {MAX_ENTRIES}"
+    ))
+}
+
 /// The place of a tensor that shares its storage with no other in the message.
 #[inline(always)]
 fn alone(tensor: &mut Tensor, first: u32) -> Result<Place, TensorError> {
@@ -303,6 +322,9 @@ pub(super) fn read(
     parcels: &mut [std::vec::IntoIter<Storage>],
 ) -> Result<Result<Message, OutOfMemory>, Malformed> {
     let counts: Counts = bytemuck::pod_read_unaligned(take(&mut body, size_of::<Counts>())?);
+    if counts.tensors.max(counts.references) as usize > MAX_ENTRIES {
+        return Err(Malformed("it has too many tensors or references"));
+    }
     let mut message = Message::default();
     let Contents { payload, tables } = &mut *message.0;
     let Tables {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::Malformed;
+use super::{Malformed, depth};
 use crate::device::{Device, DeviceMap};
 use crate::id::{Seat, ValueKey};
 
@@ -134,6 +134,8 @@ impl Metadata {
         if bytes.is_empty() {
             return Ok(Self(None));
         }
+        // A field that is unknown is skipped by recursion.
+        depth::check(bytes).map_err(|_| Malformed("its metadata nests too deep"))?;
         let fields = rmp_serde::from_slice(bytes).map_err(|_| Malformed("bad metadata"))?;
         Ok(Self(Some(fields)))
     }

@@ -325,3 +325,24 @@ fn a_label_travels_beside_the_name_and_must_be_text() {
     frame.bytes[size_of::<Header>() + 1] -= 1;
     assert!(Parsed::new(&frame.bytes).is_err());
 }
+
+#[test]
+fn more_tensors_or_references_than_the_limit_are_refused_by_their_count() {
+    let (limit, past) = (body::MAX_ENTRIES as u32, body::MAX_ENTRIES as u32 + 1);
+    for (counts, cause) in [
+        ([limit, limit], "cut short"),
+        ([past, 0], "too many"),
+        ([0, past], "too many"),
+    ] {
+        let body = [&[0; 8], bytemuck::bytes_of(&counts)].concat();
+        let error = Message::unpack(&body, Vec::new(), &mut []).unwrap_err();
+        assert!(error.0.contains(cause), "{error}");
+    }
+}
+
+#[test]
+fn metadata_that_nests_deep_is_refused_before_it_is_decoded() {
+    let unknown_field = [&b"\x81\xa1x"[..], &[0x91; 1000], &[0]].concat();
+    let error = Metadata::from_bytes(&unknown_field).unwrap_err();
+    assert!(error.0.contains("too deep"), "{error}");
+}

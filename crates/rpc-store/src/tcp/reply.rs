@@ -90,11 +90,21 @@ impl Shape {
         };
         let (mut items, mut room) = (Vec::new(), MAX_BATCH_BYTES);
         for _ in 0..count {
-            let mut item = vec![0; read_size(from, room.min(MAX_VALUE_BYTES)).await?];
-            room -= from.read_exact(&mut item).await?;
+            let item = read_item(from, room.min(MAX_VALUE_BYTES)).await?;
+            room -= item.len();
             items.push(item);
         }
         Ok(Answer::items(items))
+    }
+}
+
+/// It grows with what has arrived, never with what its length promises.
+async fn read_item(from: &mut (impl AsyncRead + Unpin), limit: usize) -> io::Result<Vec<u8>> {
+    let len = read_size(from, limit).await?;
+    let mut item = Vec::with_capacity(len.min(64 << 10));
+    match from.take(len as u64).read_to_end(&mut item).await? == len {
+        true => Ok(item),
+        false => Err(io::ErrorKind::UnexpectedEof.into()),
     }
 }
 
