@@ -98,12 +98,12 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Challenge<S> {
         encryption: Encryption,
     ) -> Result<Self, HandshakeError> {
         let nonce = nonce();
-        let ours = [&nonce[..], &[encryption as u8], &host_mark(&nonce)].concat();
+        let ours = [&nonce[..], &[encryption as u8], &host_mark(&nonce)?].concat();
         stream.write_all(&[banner, &ours].concat()).await?;
         stream.flush().await?;
         let theirs = read_greeting(&mut stream, banner).await?;
 
-        let same_host = theirs[NONCE + 1..] == host_mark(&theirs[..NONCE]);
+        let same_host = theirs[NONCE + 1..] == host_mark(&theirs[..NONCE])?;
         let wish = Encryption::from_byte(theirs[NONCE])
             .ok_or_else(|| HandshakeError::Stranger([banner, &theirs].concat()))?;
         let off_here = encryption == Encryption::Off;

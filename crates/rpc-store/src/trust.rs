@@ -1,6 +1,6 @@
 //! What one end of a connection asks of the other: the secret, and encryption where it is due.
 
-use std::{env, fmt, fs, str::FromStr, sync::LazyLock};
+use std::{env, fmt, fs, io, str::FromStr, sync::OnceLock};
 
 use sha2::{Digest, Sha256};
 use tokio::net::TcpStream;
@@ -122,14 +122,29 @@ impl From<&Trust> for Trust {
 /// Tells this host from any other, and differs for each `nonce`.
 ///
 /// Addresses cannot do that: through a forwarded port, both ends see loopback.
-pub(crate) fn host_mark(nonce: &[u8]) -> [u8; 32] {
-    static HOST: LazyLock<Sha256> = LazyLock::new(|| {
-        let network = fs::read_link("/proc/self/ns/net").unwrap_or_default();
+pub(crate) fn host_mark(nonce: &[u8]) -> io::Result<[u8; 32]> {
+    static HOST: OnceLock<Sha256> = OnceLock::new();
+    let host = match HOST.get() {
+        Some(host) => host,
+        None => identify_host().map(|host| HOST.get_or_init(|| host))?,
+    };
+    Ok(host.clone().chain_update(nonce).finalize().into())
+}
+
+fn identify_host() -> io::Result<Sha256> {
+    let boot = match fs::read("/proc/sys/kernel/random/boot_id") {
+        // This passes, and a guess would make the process a stranger to its own host for good.
+        Err(error) if matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE)) => {
+            return Err(error);
+        }
+        boot => boot.unwrap_or_default(),
+    };
+    let network = fs::read_link("/proc/self/ns/net").unwrap_or_default();
+    Ok(
         Sha256::new_with_prefix(rustix::system::uname().nodename().to_bytes_with_nul())
-            .chain_update(fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_default())
-            .chain_update(network.as_os_str().as_encoded_bytes())
-    });
-    HOST.clone().chain_update(nonce).finalize().into()
+            .chain_update(boot)
+            .chain_update(network.as_os_str().as_encoded_bytes()),
+    )
 }
 
 #[cfg(test)]

@@ -69,9 +69,14 @@ impl FreeList {
     }
 
     pub(super) fn release(&mut self, range: Range<usize>) {
-        self.live -= range.len();
-        self.free.insert(range.clone());
+        self.release_cold(range.clone());
         self.warm.insert(range);
+    }
+
+    /// For a range whose pages have been discarded.
+    pub(super) fn release_cold(&mut self, range: Range<usize>) {
+        self.live -= range.len();
+        self.free.insert(range);
     }
 
     /// Forgets old peaks, and discards the pages that only they explained.

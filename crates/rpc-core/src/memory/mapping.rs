@@ -98,12 +98,8 @@ impl Mapping {
     }
 
     /// Gives `range` its pages at once, so that a lack of memory is an error and not a signal.
-    pub(super) fn populate(&self, range: Range<usize>) -> io::Result<()> {
-        match self.hint(range, mm::Advice::LinuxPopulateWrite) {
-            // Kernels before 5.14 do not know this advice, and fault the pages in on first use.
-            Ok(()) | Err(rustix::io::Errno::INVAL) => Ok(()),
-            Err(error) => Err(error.into()),
-        }
+    pub(super) fn populate(&self, range: Range<usize>) -> rustix::io::Result<()> {
+        self.hint(range, mm::Advice::LinuxPopulateWrite)
     }
 
     /// Maps `range` of the same file anew at the same address, shared or copy-on-write.

@@ -10,11 +10,13 @@ use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::ptr::NonNull;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 use rustix::fs::{self, FallocateFlags, MemfdFlags, SealFlags};
+use rustix::io::Errno;
+use rustix::process::{Resource, getrlimit};
 
 use super::free_list::FreeList;
 use super::mapping::{Mapping, whole_pages};
@@ -28,6 +30,14 @@ const MOST_BLOCKS: usize = 16_384;
 
 /// A memfd whose size cannot change, so that no access within it raises a signal.
 pub(super) fn sealed_file(len: usize) -> io::Result<OwnedFd> {
+    // The system would answer with SIGXFSZ.
+    if let Some(limit) = getrlimit(Resource::Fsize).current
+        && len as u64 > limit
+    {
+        return Err(io::Error::other(format!(
+            "a shared segment of {len} bytes is over the limit of {limit} on a file's size; lower TENSOR_RPC_SHARED_MEMORY_SIZE or raise `ulimit -f`"
+        )));
+    }
     let file = fs::memfd_create(
         "tensor-rpc",
         MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING,
@@ -35,6 +45,18 @@ pub(super) fn sealed_file(len: usize) -> io::Result<OwnedFd> {
     fs::ftruncate(&file, len as u64)?;
     fs::fcntl_add_seals(&file, FIXED_SIZE)?;
     Ok(file)
+}
+
+/// Whether the system may refuse a page of a memfd. If a first use asked for it, that raises SIGBUS.
+fn may_refuse_pages() -> bool {
+    let policy = std::fs::read("/proc/sys/vm/overcommit_memory");
+    !matches!(policy.as_deref(), Ok(b"0\n" | b"1\n"))
+}
+
+fn reserve(file: &OwnedFd, range: Range<usize>) -> io::Result<()> {
+    let (start, len) = (range.start as u64, range.len() as u64);
+    let reserve = || fs::fallocate(file, FallocateFlags::empty(), start, len);
+    Ok(rustix::io::retry_on_intr(reserve)?)
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -72,6 +94,11 @@ impl Segment {
     pub(crate) fn create(head: usize, half: usize) -> io::Result<Arc<Self>> {
         let len = whole_pages(half).and_then(|half| half.checked_mul(2)?.checked_add(head));
         let file = sealed_file(len.ok_or(io::ErrorKind::OutOfMemory)?)?;
+        // Otherwise a ring takes memory only as far as it has been used.
+        if may_refuse_pages() {
+            reserve(&file, 0..head)
+                .map_err(|error| io::Error::other(format!("no memory for the rings: {error}")))?;
+        }
         Self::map(file, head, Side::Creator)
     }
 
@@ -145,7 +172,9 @@ impl Segment {
             .list
             .allocate(pages, |range| self.punch(range))?;
         let mut block = Block::new(self, taken.range);
-        block.cold = taken.warm < pages;
+        if taken.warm < pages {
+            block.cold = pages.into();
+        }
         Some(block)
     }
 
@@ -253,6 +282,12 @@ impl Segment {
         }
     }
 
+    /// Frees a block of ours that may lack pages. If it passed for warm, its next user would not ask for them.
+    fn release_cold(&self, range: Range<usize>) {
+        self.punch(range.clone());
+        self.ledger.lock().list.release_cold(range);
+    }
+
     /// Makes a block that is shared now copy-on-write.
     pub(super) fn make_private(&self, range: Range<usize>) {
         // SAFETY: the file is the mapped one, and the block is shared, so its bytes stay the same.
@@ -281,7 +316,8 @@ pub(crate) struct Block {
     range: Range<usize>,
     /// Whether users may see it. Only then must a fork make it private.
     registered: bool,
-    cold: bool,
+    /// How many of its bytes are yet to be populated.
+    cold: AtomicUsize,
 }
 
 impl Block {
@@ -290,7 +326,7 @@ impl Block {
             segment: segment.clone(),
             range,
             registered: false,
-            cold: false,
+            cold: AtomicUsize::new(0),
         }
     }
 
@@ -298,16 +334,20 @@ impl Block {
         NonNull::slice_from_raw_parts(self.segment.mapping.at(&self.range), self.range.len())
     }
 
-    /// Makes sure that `part`, which starts on a page, can be written.
+    /// Makes sure that `part`, which starts on a page, can be written. No two parts may overlap.
     pub(crate) fn populate(&self, part: Range<usize>) -> io::Result<()> {
-        let start = self.range.start;
-        match self.cold {
-            true => self
-                .segment
-                .mapping
-                .populate(start + part.start..start + part.end),
-            false => Ok(()),
+        if part.is_empty() || self.cold.load(Ordering::Relaxed) == 0 {
+            return Ok(());
         }
+        let pages = Segment::pages(self.range.start + part.start, part.len());
+        let pages = pages.expect("a part starts on a page");
+        match self.segment.mapping.populate(pages.clone()) {
+            // Kernels before 5.14 do not know that advice.
+            Err(Errno::INVAL) => reserve(&self.segment.file, pages.clone())?,
+            outcome => outcome?,
+        }
+        self.cold.fetch_sub(pages.len(), Ordering::Relaxed);
+        Ok(())
     }
 
     /// Prepares a block of our own for use as a tensor's storage.
@@ -349,7 +389,10 @@ impl Drop for Block {
         if !self.unregister() {
             registry::retire(self.segment.address(&self.range));
         } else if !self.range.is_empty() {
-            self.segment.release(self.range.clone());
+            match self.cold.get_mut() {
+                0 => self.segment.release(self.range.clone()),
+                _ => self.segment.release_cold(self.range.clone()),
+            }
         }
     }
 }
@@ -447,6 +490,16 @@ mod tests {
             rpc_testkit::event::record("cleared");
             sibling.join();
         });
+    }
+
+    #[test]
+    fn a_block_that_was_dropped_half_filled_does_not_pass_for_warm() {
+        let (a, _b) = pair();
+        let resident = || fs::fstat(&a.file).unwrap().st_blocks as usize * 512;
+        let rings = resident();
+        a.allocate(2 * PAGE).unwrap().populate(0..PAGE).unwrap();
+        a.allocate(2 * PAGE).unwrap().populate(0..2 * PAGE).unwrap();
+        assert_eq!(resident(), rings + 2 * PAGE);
     }
 
     #[test]
