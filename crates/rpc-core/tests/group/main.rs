@@ -26,6 +26,7 @@ mod metrics;
 mod nesting;
 mod objects;
 mod overtaking;
+mod past_limits;
 mod references;
 mod roster;
 mod scale;
