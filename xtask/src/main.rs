@@ -4,6 +4,7 @@ mod checks;
 mod cluster;
 mod ecosystem;
 mod front_page;
+mod fuzz;
 mod gpu_bundle;
 mod gpu_crates;
 mod outside;
@@ -30,6 +31,14 @@ enum Task {
     },
     /// Check formatting, clippy's lints, the documentation and the Python files
     Lint,
+    /// Fuzz the parsers, one after the other; it needs cargo-fuzz and a C++ compiler
+    Fuzz {
+        /// Some of c10d, descriptors, frames, handshake and ring [default: all]
+        targets: Vec<String>,
+        /// How long each runs
+        #[arg(long, default_value_t = 600, value_parser = clap::value_parser!(u32).range(1..))]
+        seconds: u32,
+    },
     /// Time tensor-rpc against tonic, tarpc and the bare machine (`bench --help` lists its options)
     #[command(disable_help_flag = true)]
     Bench {
@@ -77,6 +86,7 @@ fn main() -> Result<()> {
         Task::Test => checks::test(&sh),
         Task::Cluster { args } => cluster::test(&sh, &args),
         Task::Lint => checks::lint(&sh).and_then(|()| python::lint(&sh)),
+        Task::Fuzz { targets, seconds } => fuzz::run(&sh, targets, seconds),
         Task::Bench { args } => {
             Ok(cmd!(sh, "cargo run --release --package rpc-bench -- {args...}").run()?)
         }

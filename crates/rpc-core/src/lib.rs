@@ -57,6 +57,9 @@ mod agent;
 pub mod binding;
 pub mod inspect;
 
+#[cfg(all(memfd, any(test, fuzzing)))]
+pub mod fuzz;
+
 #[cfg(test)]
 mod simulation;
 

@@ -31,6 +31,8 @@ mod timeout;
 mod trust;
 mod url;
 
+#[cfg(fuzzing)]
+pub use self::tcp::fuzz;
 pub use self::{
     challenge::{Challenge, HandshakeError, Role},
     client::StoreClient,

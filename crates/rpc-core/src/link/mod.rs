@@ -12,6 +12,8 @@ mod bell;
 mod carrier;
 mod dial;
 mod endpoint;
+#[cfg(all(memfd, any(test, fuzzing)))]
+pub(crate) mod fuzz;
 mod grpc;
 mod handoff;
 mod handshake;

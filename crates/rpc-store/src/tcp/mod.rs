@@ -6,6 +6,9 @@
 
 mod client;
 mod connection;
+#[cfg(any(test, fuzzing))]
+#[cfg_attr(test, expect(unreachable_pub, reason = "only the fuzzer needs it"))]
+pub mod fuzz;
 mod reply;
 mod request;
 mod server;

@@ -4,7 +4,7 @@ use std::{error::Error, io, net::SocketAddr, time::Duration};
 
 use futures::{StreamExt, future::BoxFuture, stream::FuturesUnordered};
 use tokio::{
-    io::{AsyncReadExt, AsyncWriteExt},
+    io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt},
     net::TcpStream,
 };
 
@@ -14,7 +14,7 @@ use super::{
     request::{Request, Undecoded},
 };
 use crate::{
-    CloseOnFork, HandshakeError, MemoryStore, StoreError, limits,
+    HandshakeError, MemoryStore, StoreError, limits,
     memory::{Answer, Op},
 };
 
@@ -48,7 +48,7 @@ pub(crate) async fn admit(stream: &mut TcpStream) -> Result<(), HandshakeError> 
 pub(crate) async fn serve(
     store: MemoryStore,
     from: SocketAddr,
-    mut stream: CloseOnFork<TcpStream>,
+    mut stream: impl AsyncRead + AsyncWrite + Unpin,
 ) {
     let mut client = Client {
         store: &store,
@@ -74,7 +74,10 @@ struct Client<'a> {
 }
 
 impl<'a> Client<'a> {
-    async fn serve(&mut self, stream: &mut TcpStream) -> Result<(), Box<dyn Error + Send + Sync>> {
+    async fn serve(
+        &mut self,
+        stream: &mut (impl AsyncRead + AsyncWrite + Unpin),
+    ) -> Result<(), Box<dyn Error + Send + Sync>> {
         let mut input = Vec::new();
         loop {
             input.reserve(CHUNK);
@@ -111,7 +114,7 @@ impl<'a> Client<'a> {
         }
     }
 
-    async fn flush(&mut self, stream: &mut TcpStream) -> io::Result<()> {
+    async fn flush(&mut self, stream: &mut (impl AsyncWrite + Unpin)) -> io::Result<()> {
         stream.write_all(&self.replies).await?;
         self.replies.clear();
         self.replies.shrink_to(2 * CHUNK);

@@ -5,6 +5,8 @@
 //! sleeping reader, and tells of the peer's end.
 
 mod fill;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod reader;
 mod ring;
 mod ring_memory;

@@ -5,6 +5,8 @@
 //! right after their record, and then one byte that says whether they still count.
 
 mod cipher;
+#[cfg(all(memfd, any(test, fuzzing)))]
+pub(crate) mod fuzz;
 mod reader;
 mod writer;
 
