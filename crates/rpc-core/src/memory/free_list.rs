@@ -13,6 +13,8 @@ use crate::clock::Moment;
 const SLACK: usize = 8 << 20;
 /// A peak is remembered for one to two such periods. After a whole idle one, nothing stays warm.
 const PERIOD: Duration = Duration::from_secs(6);
+/// The thread that ages a list also sends the heartbeats, so it gives back only this much at a time.
+const HELPING: usize = 1 << 30;
 
 #[derive(Debug, Default)]
 pub(super) struct FreeList {
@@ -23,6 +25,8 @@ pub(super) struct FreeList {
     /// The most that was live after an allocation: in this period, and in the one before.
     peaks: [usize; 2],
     period_start: Moment,
+    /// Whether pages that an old peak explained are still to be discarded.
+    is_shedding: bool,
 }
 
 pub(super) struct Allocation {
@@ -84,7 +88,12 @@ impl FreeList {
         if now.since(self.period_start) >= PERIOD {
             self.period_start = now;
             self.peaks = [0, self.peaks[0]];
-            self.trim(self.allowance(), discard);
+            self.is_shedding = true;
+        }
+        if self.is_shedding {
+            let (allowance, rest) = (self.allowance(), self.warm.total().saturating_sub(HELPING));
+            self.is_shedding = rest > allowance;
+            self.trim(allowance.max(rest), discard);
         }
     }
 
@@ -119,6 +128,20 @@ mod tests {
 
     fn units(range: &Range<usize>) -> Range<usize> {
         range.start / UNIT..range.end / UNIT
+    }
+
+    #[test]
+    fn a_huge_idle_range_is_given_back_in_helpings() {
+        let mut list = FreeList::new(0..4 * HELPING);
+        let block = list.allocate(3 * HELPING, drop).unwrap();
+        list.release(block.range);
+        let discarded = [1, 2, 2, 2, 2].map(|periods| {
+            let mut bytes = 0;
+            list.age(Moment(0) + periods * PERIOD, |range| bytes += range.len());
+            bytes
+        });
+        assert_eq!(discarded, [0, HELPING, HELPING, HELPING, 0]);
+        assert!(list.is_unused());
     }
 
     proptest! {
