@@ -45,6 +45,18 @@ enum Task {
         #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
         args: Vec<OsString>,
     },
+    /// Kill, freeze and cut off busy workers at random, and check every call (`chaos --help` lists its options)
+    #[command(disable_help_flag = true)]
+    Chaos {
+        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+        args: Vec<OsString>,
+    },
+    /// Run with 128 workers, 100,000 calls, 10 GiB, and for 30 minutes (`load --help` lists its options)
+    #[command(disable_help_flag = true)]
+    Load {
+        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+        args: Vec<OsString>,
+    },
     /// Time the Python package against PyTorch RPC (`bench-python --help` lists its options)
     #[command(disable_help_flag = true)]
     BenchPython {
@@ -90,6 +102,8 @@ fn main() -> Result<()> {
         Task::Bench { args } => {
             Ok(cmd!(sh, "cargo run --release --package rpc-bench -- {args...}").run()?)
         }
+        Task::Chaos { args } => stress(&sh, "chaos", &args),
+        Task::Load { args } => stress(&sh, "load", &args),
         Task::BenchPython { args } => python::bench(&sh, &args),
         Task::Pytorch => python::with_pytorch(&sh).map(drop),
         Task::Python { args } => python::run(&sh, &args),
@@ -102,6 +116,11 @@ fn main() -> Result<()> {
         Task::Outside => outside::check(&sh),
         Task::Lto => outside::check_lto(&sh),
     }
+}
+
+fn stress(sh: &Shell, command: &str, args: &[OsString]) -> Result<()> {
+    let run = cmd!(sh, "cargo run --release --package rpc-stress");
+    Ok(run.args(["--", command]).args(args).run()?)
 }
 
 /// `cargo run` describes this package in variables. ring's build script watches them, so passing them on
