@@ -13,7 +13,7 @@ use rpc_testkit::{
 use tokio::time::sleep;
 
 use crate::functions::{assert_answers, bounce, exchange};
-use rpc_testkit::scale::scale;
+use rpc_testkit::scale;
 
 between_processes!(
     an_idle_pair_stays_under_a_hundredth_of_a_core_and_32_mib_each,

@@ -8,7 +8,7 @@ use rpc_core::{Agent, Transport};
 use rpc_testkit::{KIB, MIB, as_between_hosts, between_processes, pair, pattern};
 
 use crate::functions::echo;
-use rpc_testkit::scale::scale;
+use rpc_testkit::scale;
 
 between_processes!(no_size_falls_off_a_cliff);
 as_between_hosts!(no_size_falls_off_a_cliff);

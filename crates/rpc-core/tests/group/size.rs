@@ -11,7 +11,7 @@ use rpc_testkit::{
 
 use crate::errors::assert_describes;
 use crate::functions::{exchange, note_with, produce, text_len};
-use rpc_testkit::scale::scale;
+use rpc_testkit::scale;
 
 on_every_link!(a_call_just_over_the_limit_fails_at_the_sender);
 between_processes!(a_reply_over_the_limit_is_an_error_for_the_caller);
