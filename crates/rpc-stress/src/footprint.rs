@@ -11,7 +11,7 @@ use crate::verdict::wrong;
 
 /// Spare pages go back within 15 idle seconds, and spare threads within 10.
 const PATIENCE: Duration = Duration::from_secs(40);
-/// For tables that have grown, and the 512 messages that each thread may keep for reuse.
+/// For tables that have grown, and the messages that each thread keeps for reuse.
 const HEAP_SLACK: usize = 3 * MIB;
 /// Every member of an elastic group remembers each worker that has ever joined.
 const HEAP_PER_JOIN: usize = 3 * KIB;

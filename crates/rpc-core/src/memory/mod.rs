@@ -18,6 +18,7 @@ mod ranges;
 mod registry;
 #[cfg(memfd)]
 mod segment;
+mod spares;
 
 pub(crate) use buffer::{Buffer, OutOfMemory};
 #[cfg(memfd)]
@@ -26,6 +27,7 @@ pub(crate) use pieces::{Piece, Pieces, cut};
 pub use ranges::Ranges;
 #[cfg(memfd)]
 pub(crate) use segment::{Block, Segment, Side};
+pub(crate) use spares::Spares;
 
 /// Gives back what idle pools exited children and dead peers held. Called every second or two.
 pub(crate) fn age(keeper: &pool::Keeper, now: crate::clock::Moment) {

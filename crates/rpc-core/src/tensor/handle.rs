@@ -3,20 +3,17 @@
 //! In a stream of small calls, tensors are made and dropped in batches that overflow the allocator's
 //! own per-thread cache. Allocating them would be a seventh of each call's cost.
 
-use std::cell::RefCell;
 use std::ops::Deref;
 
 use triomphe::Arc;
 
 use super::{DType, Layout, View};
 use crate::device::Storage;
-use crate::memory::OutOfMemory;
-
-/// A few batches of frames.
-const MOST_SPARES: usize = 512;
+use crate::memory::{OutOfMemory, Spares};
 
 thread_local! {
-    static SPARES: RefCell<Vec<Arc<View>>> = const { RefCell::new(Vec::new()) };
+    /// Enough for a few batches of frames.
+    static SPARES: Spares<Arc<View>> = const { Spares::at_most(512) };
 }
 
 #[derive(Clone)]
@@ -37,9 +34,7 @@ impl Handle {
     /// The only handle to a copy of `bytes`, with a layout that is yet to be set.
     #[inline]
     pub(crate) fn copy_of(bytes: &[u8], dtype: DType) -> Result<Self, OutOfMemory> {
-        let spare =
-            Storage::is_tiny(bytes).then(|| SPARES.try_with(|spares| spares.borrow_mut().pop()));
-        let Some(Ok(Some(spare))) = spare else {
+        let Some(Some(spare)) = Storage::is_tiny(bytes).then(|| Spares::take(&SPARES)) else {
             return Ok(Self::over(Storage::copy_of(bytes)?, dtype));
         };
         let mut handle = Self(Some(spare));
@@ -85,13 +80,7 @@ impl Drop for Handle {
     #[inline]
     fn drop(&mut self) {
         if self.get_mut().is_some_and(|view| view.storage.can_refill()) {
-            // It fails only in a thread that is ending.
-            let _ = SPARES.try_with(|spares| {
-                let mut spares = spares.borrow_mut();
-                if spares.len() < MOST_SPARES {
-                    spares.extend(self.0.take());
-                }
-            });
+            Spares::offer(&SPARES, &mut self.0);
         }
     }
 }

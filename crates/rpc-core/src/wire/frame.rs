@@ -4,12 +4,12 @@ use std::mem::offset_of;
 use std::thread::LocalKey;
 
 use super::body::{self, Attachment, Body};
-use super::recycled::{Recycle, Recycled, Spares};
+use super::recycled::{Recycle, Recycled};
 use super::{Header, Kind, Malformed, Message, Metadata, Parcel, Pin, Reference, take};
 use crate::device::{DeviceError, DeviceMap, Storage};
 use crate::error::CallErrorKind;
 use crate::id::ValueKey;
-use crate::memory::{Buffer, OutOfMemory};
+use crate::memory::{Buffer, OutOfMemory, Spares};
 
 /// A longer body travels as the frame's last attachment.
 const MAX_INLINE_BODY: usize = 32 << 10;
@@ -57,12 +57,11 @@ pub(crate) struct Parts {
 }
 
 thread_local! {
-    static SPARES: Spares<Parts> = const { Spares::new(Vec::new()) };
+    static SPARES: Spares<Box<Parts>> = const { Spares::at_most(2) };
 }
 
 impl Recycle for Parts {
-    const SPARES: &LocalKey<Spares<Self>> = &SPARES;
-    const MOST: usize = 2;
+    const SPARES: &LocalKey<Spares<Box<Self>>> = &SPARES;
 
     #[inline]
     fn clear(&mut self) -> bool {

@@ -8,11 +8,12 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::aside::{INCOMING, OUTGOING, Payload, lone_tensor};
-use super::recycled::{Recycle, Recycled, Spares};
+use super::recycled::{Recycle, Recycled};
 use super::strict::Strict;
 use super::{Reference, depth};
 use crate::device::Storage;
 use crate::error::{CallErrorKind, Failure};
+use crate::memory::Spares;
 use crate::tensor::Tensor;
 
 /// An encoded value.
@@ -33,13 +34,12 @@ pub(super) struct Tables {
 }
 
 thread_local! {
-    static SPARES: Spares<Contents> = const { Spares::new(Vec::new()) };
+    /// Enough for a few batches of frames.
+    static SPARES: Spares<Box<Contents>> = const { Spares::at_most(512) };
 }
 
 impl Recycle for Contents {
-    const SPARES: &LocalKey<Spares<Self>> = &SPARES;
-    /// A few batches of frames.
-    const MOST: usize = 512;
+    const SPARES: &LocalKey<Spares<Box<Self>>> = &SPARES;
 
     #[inline]
     fn clear(&mut self) -> bool {

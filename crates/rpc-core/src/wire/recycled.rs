@@ -3,16 +3,13 @@
 //! Messages and frames are moved many times in each call. As one pointer they move in a register, and
 //! once recycled they need no allocation. That saves a quarter of a small call's cost.
 
-use std::cell::RefCell;
 use std::ops::{Deref, DerefMut};
 use std::thread::LocalKey;
 
-pub(crate) type Spares<T> = RefCell<Vec<Box<T>>>;
+use crate::memory::Spares;
 
 pub(crate) trait Recycle: Default + 'static {
-    const SPARES: &'static LocalKey<Spares<Self>>;
-    /// The most that one thread keeps.
-    const MOST: usize;
+    const SPARES: &'static LocalKey<Spares<Box<Self>>>;
 
     /// Makes it as good as new. False if it has grown too large to keep.
     fn clear(&mut self) -> bool;
@@ -24,8 +21,7 @@ pub(crate) struct Recycled<T: Recycle>(Option<Box<T>>);
 impl<T: Recycle> Default for Recycled<T> {
     #[inline]
     fn default() -> Self {
-        let spare = T::SPARES.try_with(|spares| spares.borrow_mut().pop());
-        Self(Some(spare.ok().flatten().unwrap_or_default()))
+        Self(Some(Spares::take(T::SPARES).unwrap_or_default()))
     }
 }
 
@@ -33,16 +29,8 @@ impl<T: Recycle> Drop for Recycled<T> {
     #[inline]
     fn drop(&mut self) {
         // Cleared before the spares are borrowed, since dropping a tensor can run user code.
-        if let Some(mut value) = self.0.take()
-            && value.clear()
-        {
-            // It fails only in a thread that is ending.
-            let _ = T::SPARES.try_with(|spares| {
-                let mut spares = spares.borrow_mut();
-                if spares.len() < T::MOST {
-                    spares.push(value);
-                }
-            });
+        if self.0.as_mut().is_some_and(|value| value.clear()) {
+            Spares::offer(T::SPARES, &mut self.0);
         }
     }
 }
