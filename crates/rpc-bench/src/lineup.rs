@@ -42,6 +42,7 @@ pub(crate) enum Stack {
     Tonic,
     Memcpy,
     Socket,
+    SpinningSocket,
 }
 
 /// Where the calling code runs.
@@ -69,7 +70,7 @@ pub(crate) struct Entrant {
 }
 
 #[rustfmt::skip]
-pub(crate) static LINEUP: [Entrant; 17] = {
+pub(crate) static LINEUP: [Entrant; 18] = {
     use {Driver::*, Form::*, Link::*, Stack::*};
     const fn entrant(name: &'static str, row: &'static str, stack: Stack, driver: Driver) -> Entrant {
         Entrant { name, row, stack, driver }
@@ -92,6 +93,7 @@ pub(crate) static LINEUP: [Entrant; 17] = {
         entrant("tcp-encrypted", "tcp, encrypted",            TensorRpc(Encrypted, Async),  Task),
         entrant("bare-memcpy",  "one memcpy",                 Memcpy,                       Thread),
         entrant("bare-socket",  "raw TCP socket, sleeping",   Socket,                       Thread),
+        entrant("bare-spinning", "raw TCP socket, spinning",  SpinningSocket,               Thread),
     ]
 };
 

@@ -26,7 +26,7 @@ pub(crate) struct Options {
     /// The contenders to run, by family or by full name [default: all]
     ///
     /// The families are shm and tcp (tensor-rpc; each with -task, -main, -blocking, -copy and
-    /// -shared; tcp with -encrypted too), tarpc and tonic (each with -single and -multi) and bare (-memcpy and -socket).
+    /// -shared; tcp with -encrypted too), tarpc and tonic (each with -single and -multi) and bare (-memcpy, -socket and -spinning).
     #[arg(long, value_name = "NAME,..", value_delimiter = ',', value_parser = parse_contender)]
     contenders: Vec<String>,
     /// The sizes to echo, such as 8,4KiB,1MiB [default: nine from 8 B to 256 MiB]

@@ -1,4 +1,4 @@
-//! The bare machine: an echo over one blocking TCP socket, into warm memory on both sides.
+//! The bare machine: an echo over one TCP socket, into warm memory on both sides.
 
 use std::io::{self, BufReader, IoSlice, Read, Write};
 use std::net::{TcpListener, TcpStream};
@@ -11,12 +11,49 @@ use super::{Contender, find_callees, loopback};
 use crate::protocol::Seat;
 use crate::worker::Parent;
 
-pub(crate) struct Socket {
-    streams: Vec<TcpStream>,
+pub(crate) struct Socket<const SPINS: bool> {
+    streams: Vec<Stream>,
     warm: Memcpy,
 }
 
-impl Contender for Socket {
+/// It tries again at once where a socket that does not block has nothing to give, or no room.
+struct Stream(TcpStream);
+
+impl Stream {
+    fn new(stream: TcpStream, spins: bool) -> io::Result<Self> {
+        stream.set_nodelay(true)?;
+        stream.set_nonblocking(spins)?;
+        Ok(Self(stream))
+    }
+
+    fn insist(
+        &self,
+        mut attempt: impl FnMut(&TcpStream) -> io::Result<usize>,
+    ) -> io::Result<usize> {
+        loop {
+            match attempt(&self.0) {
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
+                outcome => return outcome,
+            }
+        }
+    }
+
+    fn write_all(&self, mut unsent: &mut [IoSlice<'_>]) -> io::Result<()> {
+        while !unsent.is_empty() {
+            let sent = self.insist(|mut stream| stream.write_vectored(unsent))?;
+            IoSlice::advance_slices(&mut unsent, sent);
+        }
+        Ok(())
+    }
+}
+
+impl Read for &Stream {
+    fn read(&mut self, bytes: &mut [u8]) -> io::Result<usize> {
+        self.insist(|mut stream| stream.read(bytes))
+    }
+}
+
+impl<const SPINS: bool> Contender for Socket<SPINS> {
     type Buffer = Bytes;
     type Error = io::Error;
 
@@ -25,14 +62,12 @@ impl Contender for Socket {
         let port = listener.local_addr()?.port();
         std::thread::spawn(move || {
             for stream in listener.incoming() {
-                std::thread::spawn(|| serve(stream?));
+                std::thread::spawn(|| serve(&Stream::new(stream?, SPINS)?));
             }
         });
         let mut streams = Vec::new();
         for address in find_callees(seat, parent, port).await? {
-            let stream = TcpStream::connect(address)?;
-            stream.set_nodelay(true)?;
-            streams.push(stream);
+            streams.push(Stream::new(TcpStream::connect(address)?, SPINS)?);
         }
         let warm = Memcpy::default();
         Ok(Self { streams, warm })
@@ -41,11 +76,7 @@ impl Contender for Socket {
     async fn echo(&self, callee: usize, input: Bytes) -> io::Result<Bytes> {
         let mut stream = &self.streams[callee];
         let header = input.len().to_le_bytes();
-        let mut unsent = &mut [IoSlice::new(&header), IoSlice::new(&input)][..];
-        while !unsent.is_empty() {
-            let sent = stream.write_vectored(unsent)?;
-            IoSlice::advance_slices(&mut unsent, sent);
-        }
+        stream.write_all(&mut [IoSlice::new(&header), IoSlice::new(&input)])?;
         let mut read = Ok(());
         let receive = |reply: &mut [u8]| read = stream.read_exact(reply);
         let reply = self.warm.reply(input.len(), receive);
@@ -54,15 +85,14 @@ impl Contender for Socket {
 }
 
 /// Reads each message whole before answering, as a function call would.
-fn serve(stream: TcpStream) -> io::Result<()> {
-    stream.set_nodelay(true)?;
-    let mut reader = BufReader::new(&stream);
+fn serve(stream: &Stream) -> io::Result<()> {
+    let mut reader = BufReader::new(stream);
     let mut header = [0; size_of::<usize>()];
     let mut message = Vec::new();
     loop {
         reader.read_exact(&mut header)?;
         message.resize(usize::from_le_bytes(header), 0);
         reader.read_exact(&mut message)?;
-        (&stream).write_all(&message)?;
+        stream.write_all(&mut [IoSlice::new(&message)])?;
     }
 }

@@ -42,7 +42,8 @@ pub(crate) fn run(seat: Seat) -> Result<()> {
         Stack::Tarpc => drive::<Tarpc>(seat),
         Stack::Tonic => drive::<Tonic>(seat),
         Stack::Memcpy => drive::<Memcpy>(seat),
-        Stack::Socket => drive::<Socket>(seat),
+        Stack::Socket => drive::<Socket<false>>(seat),
+        Stack::SpinningSocket => drive::<Socket<true>>(seat),
     }
     .with_context(|| format!("worker {rank} failed"))
 }
