@@ -130,11 +130,13 @@ impl Pending {
             (state.session.clone(), state.outbox.len())
         };
         let Some(session) = session else { return };
-        let flowing = || start.since(Moment(session.last_frame.load(Relaxed))) < spin::IN_STREAM;
+        let quiet = start.since(Moment(session.last_frame.load(Relaxed)));
         let mut spin = match phase {
             // One waiter that slept would put the link to sleep under all the others.
-            Phase::New if in_flight >= STREAM && flowing() => Spin::new(start, spin::IN_STREAM),
-            Phase::New if is_bound => peer.patience.spin(start).stretched(),
+            Phase::New if in_flight >= STREAM && quiet < spin::IN_STREAM => {
+                Spin::new(start, spin::IN_STREAM)
+            }
+            Phase::New if is_bound || quiet > spin::ASLEEP => peer.patience.spin(start).stretched(),
             Phase::New => peer.patience.spin(start),
             Phase::Spinning(spin) => *spin,
             Phase::Asleep => return,

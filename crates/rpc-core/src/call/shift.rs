@@ -179,7 +179,7 @@ impl Hub {
 impl Shift {
     fn work(&self) {
         let (hub, mut now, mut tired) = (&self.hub, Moment::now(), false);
-        let (mut jobs, mut stale) = (0u32, false);
+        let (mut jobs, mut stale, mut is_bound) = (0u32, false, false);
         loop {
             let order = hub.next_order(
                 &self.thread,
@@ -211,6 +211,7 @@ impl Shift {
                         now = Moment::now();
                     }
                     let (function, start) = (job.function, now);
+                    is_bound = function.is_bound();
                     if let Some(running) = hub.start_job(job, lease && more, now) {
                         self.drive(running, lease && more, now);
                     }
@@ -233,7 +234,7 @@ impl Shift {
                     job.responder
                         .fail(CallErrorKind::Overloaded(reason).not_run());
                 }
-                Order::Scout => tired = !self.scout(&mut now),
+                Order::Scout => tired = !self.scout(&mut now, is_bound),
                 Order::Park if self.park() => now = Moment::now(),
                 Order::Park | Order::Exit => return self.rest(),
             }
@@ -273,9 +274,9 @@ impl Shift {
         }
     }
 
-    /// Polls until there is a job, which is true, or spinning no longer pays.
+    /// Polls until there is a job, which is true, or spinning no longer pays. `is_bound` is of the last job.
     #[inline]
-    fn scout(&self, now: &mut Moment) -> bool {
+    fn scout(&self, now: &mut Moment, is_bound: bool) -> bool {
         let (hub, handlers, mut beat) = (&self.hub, &self.hub.handlers, self.beat.borrow_mut());
         let busy =
             |session: &Arc<Session>| now.since(Moment(session.last_job.load(Relaxed))) < QUIET;
@@ -289,6 +290,9 @@ impl Shift {
             beat.extend(hub.sessions().filter(busy));
         }
         let mut spin = handlers.patience.spin(*now);
+        if is_bound {
+            spin = spin.stretched();
+        }
         while spin.is_worth_it() {
             if hub.poll_all(&beat, *now) {
                 spin.renew(*now);

@@ -11,13 +11,19 @@ use crate::clock::Moment;
 pub(super) const LONGEST: Duration = Duration::from_micros(200);
 /// The spin for a reply that is queued behind many others, on a link that has brought some this lately.
 pub(super) const IN_STREAM: Duration = Duration::from_millis(2);
+/// A worker from which nothing has come for this long is probably asleep.
+pub(super) const ASLEEP: Duration = Duration::from_millis(5);
 /// After this many spins in a row have been in vain, there are none but for an occasional trial.
 const HOPELESS: u32 = 6;
 const TRIAL_EVERY: u32 = 16;
 /// After this long, a spinner offers its core to other threads between looks.
 const SELFISH: Duration = Duration::from_micros(3);
-/// An offer that took longer than this was taken up, so the core is wanted.
-const TAKEN_UP: Duration = Duration::from_micros(2);
+/// An offer costs as much as a small call. So after this many in a row have been declined, they start later.
+const UNWANTED: u32 = 32;
+const UNDISTURBED: Duration = Duration::from_micros(50);
+/// An offer that took longer than this was taken up, so the core is wanted. Within these bounds it is three
+/// times the quickest, since a declined one takes over 2 µs on some hosts.
+const TAKEN_UP: RangeInclusive<Duration> = Duration::from_micros(2)..=Duration::from_micros(4);
 /// What an offer that is taken up costs the spinner itself.
 const SWITCH: Duration = Duration::from_micros(4);
 
@@ -39,7 +45,9 @@ static BANNED_UNTIL: AtomicU64 = AtomicU64::new(0);
 static LAST_BAN_NANOS: AtomicU64 = AtomicU64::new(0);
 
 thread_local! {
-    static CORE_IS_WANTED: Cell<bool> = const { Cell::new(false) };
+    /// How many offers in a row have been declined.
+    static DECLINED: Cell<u32> = const { Cell::new(1) };
+    static QUICKEST_OFFER: Cell<Duration> = const { Cell::new(*TAKEN_UP.end()) };
     /// When the next nap is due, and how long after the last that is.
     static NAP: Cell<(Moment, Duration)> = const { Cell::new((Moment(0), Duration::ZERO)) };
     static LOST_SLICES: Cell<(u32, Moment)> = const { Cell::new((0, Moment(0))) };
@@ -96,7 +104,7 @@ impl Spin {
         }
     }
 
-    /// For a reply from an interpreter, which takes several times as long to wake and to answer.
+    /// For a wait on an interpreter, or on a worker that is asleep. Either takes several times as long.
     #[inline]
     pub(super) fn stretched(self) -> Self {
         Self::new(self.start, 5 * self.budget)
@@ -128,7 +136,12 @@ impl Spin {
         if now > self.until {
             return None;
         }
-        if now.since(self.start) < SELFISH && !CORE_IS_WANTED.get() {
+        let selfish = match DECLINED.get() {
+            0 => Duration::ZERO,
+            1..UNWANTED => SELFISH,
+            _ => UNDISTURBED,
+        };
+        if now.since(self.start) < selfish {
             std::hint::spin_loop();
             return Some(now);
         }
@@ -143,12 +156,15 @@ impl Spin {
 fn offer_core(before: Moment) -> Moment {
     std::thread::yield_now();
     let now = Moment::now();
-    CORE_IS_WANTED.set(now.since(before) > TAKEN_UP);
     if now.since(before) > TIME_SLICE {
         note_lost_slice(before, now);
     }
-    if CORE_IS_WANTED.get() {
+    QUICKEST_OFFER.update(|quickest| quickest.min(now.since(before)));
+    if now.since(before) > (3 * QUICKEST_OFFER.get()).clamp(*TAKEN_UP.start(), *TAKEN_UP.end()) {
+        DECLINED.set(0);
         nap_if_due(now);
+    } else {
+        DECLINED.update(|count| count.saturating_add(1));
     }
     now
 }

@@ -1,6 +1,5 @@
 """What one worker keeps for one context."""
 
-import copy
 import itertools
 import threading
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -45,8 +44,8 @@ class Graph:
 
     def for_pass(self) -> "Graph":
         """A view without the passes, so that no cycle outlives the context."""
-        view = copy.copy(self)
-        view.passes = {}
+        view = Graph.__new__(Graph)
+        vars(view).update(vars(self), passes={})
         return view
 
     def guess_arguments(self, sender: str, number: int) -> list[Place]:
