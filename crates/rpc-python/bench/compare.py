@@ -15,6 +15,8 @@ SIDES = "pytorch", "tensor_rpc"
 TARGETS = {
     ("calls", "shm"): (10, 2.5, 8),
     ("calls", "tcp"): (10, 1, 5),
+    ("shapes", "shm"): (2.5, 2.5, 2.5),
+    ("shapes", "tcp"): (1, 1, 1),
     ("training", "shm"): (2, 2, 2),
     ("training", "tcp"): (2, 2, 2),
 }
@@ -51,7 +53,7 @@ def compare(suite: str, link: str, rounds: int, options: list[str]) -> bool:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--suite", choices=["calls", "training"], help="default: both")
+    parser.add_argument("--suite", choices=["calls", "shapes", "training"], help="default: all")
     parser.add_argument("--link", choices=["shm", "tcp"], help="default: both")
     parser.add_argument("--rounds", type=int, choices=range(1, 100), default=3, metavar="N")
     options, others = parser.parse_known_args()

@@ -15,7 +15,7 @@ import torch
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("side", choices=["pytorch", "tensor_rpc"])
-    parser.add_argument("--suite", choices=["calls", "training"], default="calls")
+    parser.add_argument("--suite", choices=["calls", "shapes", "training"], default="calls")
     parser.add_argument("--link", choices=["shm", "tcp"], default="shm")
     parser.add_argument("--only", metavar="CASE,..", help="default: all")
     parser.add_argument("--seconds", type=float, default=1.0, help="for each case")
