@@ -83,10 +83,10 @@ enum Task {
     Gpt2,
     /// Build as on a system without memfd, and check that the example runs over TCP
     Portable,
-    /// From the last commit's git URL, build and run the README's first program, and install the command and the Python package
+    /// From the last commit's git URL, build and run the README's first program
     Outside,
-    /// Check that rpc-cuda stays registered in an outside crate that is built with LTO
-    Lto,
+    /// From the last commit's git URL, install the command and the Python package, and build rpc-cuda with LTO
+    Installs,
 }
 
 fn main() -> Result<()> {
@@ -114,7 +114,7 @@ fn main() -> Result<()> {
         Task::Gpt2 => ecosystem::gpt2(&sh),
         Task::Portable => checks::portable(&sh),
         Task::Outside => outside::check(&sh),
-        Task::Lto => outside::check_lto(&sh),
+        Task::Installs => outside::check_installs(&sh),
     }
 }
 

@@ -61,7 +61,6 @@ pub(crate) fn check(sh: &Shell) -> Result<()> {
     let last = LastCommit::find(sh)?;
     let source = front_page::source(&last.file("README.md")?)?;
     let front_page = last.new_crate(&source, front_page_manifest)?;
-    let LastCommit { url, commit, .. } = last;
 
     // The crates are new each time, but they share their compiled dependencies.
     let target = target_folder();
@@ -70,10 +69,21 @@ pub(crate) fn check(sh: &Shell) -> Result<()> {
     front_page::run(&target.join(format!("debug/front-page{EXE_SUFFIX}")))?;
     gpu_crates::refuse_any(&cmd!(sh, "cargo tree --target all --prefix none").read()?)?;
     println!("The README's program runs from outside the checkout, and needs no GPU crate.");
+    Ok(())
+}
 
-    let root = front_page.path().join("installed");
+pub(crate) fn check_installs(sh: &Shell) -> Result<()> {
+    let (last, folder) = (LastCommit::find(sh)?, sh.create_temp_dir()?);
+    let _folder = sh.push_dir(folder.path());
+    install_command(&last)?;
+    install_package(&last)?;
+    build_with_lto(&last)
+}
+
+fn install_command(LastCommit { sh, url, commit }: &LastCommit<'_>) -> Result<()> {
+    let (root, target) = (sh.current_dir().join("installed"), target_folder());
     let install = cmd!(sh, "cargo install --git {url} --rev {commit} rpc-cli");
-    // With the profile of the build above, so that its dependencies are reused.
+    // With the profile of the front page, so that its dependencies are reused.
     let install = install.args(["--locked", "--debug", "--config", "profile.dev.debug=false"]);
     let install = install.arg("--target-dir").arg(&target);
     install.arg("--root").arg(&root).run()?;
@@ -87,8 +97,11 @@ pub(crate) fn check(sh: &Shell) -> Result<()> {
         refusal.contains("feature"),
         "built without etcd, the command did not name that feature: {refusal}"
     );
+    Ok(())
+}
 
-    let environment = front_page.path().join("python");
+fn install_package(LastCommit { sh, url, commit }: &LastCommit<'_>) -> Result<()> {
+    let (environment, target) = (sh.current_dir().join("python"), target_folder());
     cmd!(sh, "python3 -m venv {environment}").run()?;
     let package = format!("git+{url}@{commit}#subdirectory=crates/rpc-python");
     cmd!(sh, "{environment}/bin/pip install --quiet {package}")
@@ -96,16 +109,16 @@ pub(crate) fn check(sh: &Shell) -> Result<()> {
         .env("CARGO_PROFILE_DEV_DEBUG", "false")
         .env("MATURIN_PEP517_ARGS", "--profile dev")
         .run()?;
-    let store = front_page.path().join("store");
+    let store = sh.current_dir().join("store");
     let call = cmd!(sh, "{environment}/bin/python -c {PYTHON_CALL} {store}");
     call.envs([throwaway_secret()]).quiet().run()?;
     println!("pip installs the Python package from a git URL, and it needs no other package.");
     Ok(())
 }
 
-pub(crate) fn check_lto(sh: &Shell) -> Result<()> {
-    let plug_in = LastCommit::find(sh)?.new_crate(PLUG_IN, plug_in_manifest)?;
-    let target = target_folder();
+fn build_with_lto(last: &LastCommit<'_>) -> Result<()> {
+    let plug_in = last.new_crate(PLUG_IN, plug_in_manifest)?;
+    let (sh, target) = (last.sh, target_folder());
     let _folder = sh.push_dir(plug_in.path());
     let run = cmd!(sh, "cargo run --release --target-dir {target}");
     // So that the plug-in has a reason to give on a host with GPUs too.
