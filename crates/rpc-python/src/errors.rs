@@ -42,6 +42,7 @@ pub(crate) fn of_call(error: &CallError, function: &str, timeout: Duration) -> P
         CallErrorKind::TimedOut => typed("CallTimeoutError", text),
         CallErrorKind::LinkBroken(_) => typed("LinkBrokenError", text),
         CallErrorKind::PeerDead(_) => typed("PeerDeadError", text),
+        CallErrorKind::PeerLeft => typed("PeerLeftError", text),
         _ => runtime(text),
     }
 }

@@ -5,6 +5,7 @@ import gc
 import os
 import random
 import threading
+import time
 import weakref
 
 import pytest
@@ -326,6 +327,73 @@ def test_two_ddp_modules_are_reduced_in_one_order_however_the_replicas_reach_the
         rpc.shutdown()
 
     fork(work, 2)
+
+
+replica = []
+
+
+def make_replica():
+    replica.append(torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1)))
+
+
+def run_replica(x, fails):
+    output = replica[0](torch.full((1,), x))
+    output.register_hook(lambda _: 1 / 0 if fails else None)
+    return output
+
+
+def test_a_leader_that_is_a_replica_hears_of_the_failure_of_another(tmp_path):
+    def step(fails):
+        with autograd.context() as context:
+            theirs = rpc.rpc_async(1, run_replica, (3.0, fails))
+            autograd.backward(context, [(run_replica(1.0, False) + theirs.wait()).sum()])
+            return autograd.get_gradients(context)[replica[0].module.weight]
+
+    def work(rank):
+        dist.init_process_group("gloo", (tmp_path / "group").as_uri(), rank=rank, world_size=2)
+        make_replica()
+        join(rank, 2, (tmp_path / "store").as_uri())
+        if rank == 0:
+            assert step(fails=False) == 2
+            with pytest.raises(RuntimeError, match="division by zero"):
+                step(fails=True)
+        rpc.shutdown()
+
+    fork(work, 2)
+
+
+def square_slowly(x):
+    time.sleep(0.1)
+    return x * x
+
+
+@group()
+def test_a_callback_is_recorded_whoever_waits_and_whenever_its_call_was_made():
+    x = torch.tensor(3.0, requires_grad=True)
+    earlier = rpc.rpc_async(1, square_slowly, (2,))
+    with autograd.context() as context:
+        late = earlier.then(lambda it: rpc.rpc_sync(1, torch.mul, (x, it.value())))
+        call = rpc.rpc_async(1, square_slowly, (x,))
+        unseen = torch.futures.collect_all([call]).then(lambda it: it.value()[0].value() * 10)
+        with torch.no_grad():
+            call.wait()
+        autograd.backward(context, [x + late.wait() + unseen.wait()])
+        assert autograd.get_gradients(context)[x] == 1 + 4 + 60
+
+
+@group()
+def test_tensors_that_overlap_cannot_be_changed_in_place_and_those_that_do_not_can():
+    x = torch.ones(4, requires_grad=True)
+    with autograd.context() as context:
+        y = x * 1
+        whole, part = echo((y, y[1:3]))
+        for alias in whole, part:
+            with pytest.raises(RuntimeError, match="modified inplace"):
+                alias.mul_(2)
+        left, right = echo((y[:2], y[2:]))
+        loss = whole.sum() + part.sum() + left.mul_(10).sum() + right.mul_(100).sum()
+        autograd.backward(context, [loss])
+        assert autograd.get_gradients(context)[x].tolist() == [11, 12, 102, 101]
 
 
 def two_heads(x):

@@ -40,6 +40,19 @@ def test_an_exception_keeps_its_type_text_and_traceback():
         rpc.rpc_sync("w1", exit_handler)
 
 
+def nest(depth):
+    if depth == 0:
+        raise ValueError("at the bottom")
+    rpc.rpc_sync(1 - rpc.get_worker_info().id, nest, (depth - 1,))
+
+
+@group()
+def test_an_error_from_deep_down_stays_short_and_keeps_its_cause():
+    with pytest.raises(ValueError, match="ValueError: at the bottom") as caught:
+        nest(100)
+    assert len(str(caught.value)) < 20_000
+
+
 class NeedsTwo(Exception):
     def __init__(self, sector, lock):
         super().__init__(f"sector {sector} is unreadable", lock)

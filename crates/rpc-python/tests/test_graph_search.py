@@ -1,6 +1,7 @@
 """Finding the graph of a backward pass: what its guess saves, and that a wrong one does no harm."""
 
 import collections
+import contextlib
 import os
 import signal
 import threading
@@ -9,7 +10,7 @@ import weakref
 import pytest
 import tensor_rpc as rpc
 import torch
-from harness import echo, fork, group, identity, join
+from harness import echo, fork, group, identity, join, until
 from tensor_rpc import autograd
 
 runs = collections.Counter()
@@ -118,5 +119,29 @@ def test_a_dead_worker_whose_result_is_ignored_takes_no_part(tmp_path):
                 assert autograd.get_gradients(context)[x] == 2
         with pytest.raises(RuntimeError, match="without"):
             rpc.shutdown()
+
+    fork(work, 3)
+
+
+def test_a_worker_that_has_left_and_whose_result_is_ignored_takes_no_part(tmp_path):
+    def has_left(leaver):
+        with contextlib.suppress(rpc.PeerLeftError):
+            return rpc.rpc_sync(leaver, open_gate)
+        return True
+
+    def work(rank):
+        join(rank, None, (tmp_path / "store").as_uri())
+        if rank == 0:
+            until(lambda: len(rpc._agent.native.workers()) == 3)
+            x, leaver = torch.tensor(3.0, requires_grad=True), rpc.get_worker_info("w2")
+            with autograd.context() as context:
+                y = rpc.rpc_sync("w1", first, (x, rpc.rpc_sync("w2", identity, (x,))))
+                until(lambda: has_left(leaver))
+                autograd.backward(context, [y])
+                assert autograd.get_gradients(context)[x] == 2
+            rpc.rpc_sync("w1", open_gate)
+        else:
+            gate.wait()
+        rpc.shutdown()
 
     fork(work, 3)

@@ -262,10 +262,11 @@ def test_what_cannot_be_pickled_fails_in_the_caller():
 def test_a_tensor_whose_storage_was_freed_fails_in_the_caller():
     whole = torch.ones(1000)
     views = whole, whole[100:], whole[100:].requires_grad_()
-    whole.untyped_storage().resize_(0)
-    for view in views:
-        with pytest.raises(ValueError, match="resized to nothing"):
-            echo(view)
+    for size in 3999, 4, 0:
+        whole.untyped_storage().resize_(size)
+        for view in views:
+            with pytest.raises(ValueError, match="resized to less"):
+                echo(view)
     # This kind has no memory either, and still has a value.
     assert echo(torch._efficientzerotensor(3)).tolist() == [0, 0, 0]
 

@@ -9,7 +9,7 @@ from ._agent import get_current as _get_current_rpc_agent
 from ._agent import is_set as _is_current_rpc_agent_set
 from ._by_name import expose
 from ._debug import _get_debug_info, _rref_context_get_debug_info
-from ._exceptions import CallTimeoutError, LinkBrokenError, PeerDeadError
+from ._exceptions import CallTimeoutError, LinkBrokenError, PeerDeadError, PeerLeftError
 from ._futures import Future
 from ._init import init_rpc
 from ._install import install
@@ -45,6 +45,7 @@ __all__ = [
     "Future",
     "LinkBrokenError",
     "PeerDeadError",
+    "PeerLeftError",
     "PyRRef",
     "RRef",
     "RpcBackendOptions",

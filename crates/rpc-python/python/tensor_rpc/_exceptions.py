@@ -11,6 +11,9 @@ Report = tuple[str, tuple[str, ...]]
 
 # The attribute with the text that one of ours was made from.
 _TEXT = "_rpc_text"
+_OPENING = "On WorkerInfo(id="
+# The characters at each end of a traceback that has gone through many workers.
+_KEPT = 8000
 
 
 class CallTimeoutError(RuntimeError):
@@ -25,14 +28,24 @@ class PeerDeadError(RuntimeError):
     """The worker that was called has crashed, or stayed silent past the heartbeat limit."""
 
 
+class PeerLeftError(RuntimeError):
+    """The worker that was called has shut down."""
+
+
 # They speak of one call. Passed on from a nested call, they would be taken for the outer one's.
-_OF_ONE_CALL = CallTimeoutError, LinkBrokenError, PeerDeadError
+_OF_ONE_CALL = CallTimeoutError, LinkBrokenError, PeerDeadError, PeerLeftError
 
 
 def report(error: BaseException, worker: str, rank: int) -> Report:
     """Also prints it, since nobody may be waiting for the result."""
     lines = "".join(traceback.format_exception(error))
-    text = f"On WorkerInfo(id={rank}, name={worker}):\n{_headline(error)}\n{lines}"
+    headline = _headline(error)
+    if _OPENING in lines:
+        # It passes another worker's report on, which would otherwise double at each hop.
+        headline = type(error).__name__
+        if len(lines) > 2 * _KEPT:
+            lines = f"{lines[:_KEPT]}\n[...]\n{lines[-_KEPT:]}"
+    text = f"{_OPENING}{rank}, name={worker}):\n{headline}\n{lines}"
     text = text.encode(errors="backslashreplace").decode()
     print(text, file=sys.stderr)
     lineage = type(error).__mro__

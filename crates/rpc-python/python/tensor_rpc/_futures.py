@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import threading
 from collections.abc import Callable, Generator
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -59,6 +60,15 @@ def await_future(future: Any) -> Generator[Any, None, Any]:
     return _outcome(_wait, future)
 
 
+def _in_context(context: int, callback: Callable[[Any], Any], future: Any) -> Any:
+    outer = _native.current_context()
+    _native.set_current_context(context)
+    try:
+        return callback(future)
+    finally:
+        _native.set_current_context(outer)
+
+
 class CallFuture(Future[T]):
     """The future of a call. Whoever waits for it reads the link, and completes it."""
 
@@ -75,11 +85,18 @@ class CallFuture(Future[T]):
         if self._pending.is_inherited:
             if not self.done():
                 raise RuntimeError("this call belongs to the parent process, which gets its result")
-        elif not self._has_callbacks and self._pending.complete_here():
+        elif not self._has_callbacks and self._complete_here():
             result = _outcome(_wait, self)
             return result
         result = wait_interruptibly(self)
         return result
+
+    def _complete_here(self) -> bool:
+        if torch is None or torch.is_grad_enabled():
+            return self._pending.complete_here()
+        # `collect_all` adds callbacks unseen. This also turns gradients on for them.
+        with torch.inference_mode(False):
+            return self._pending.complete_here()
 
     def value(self) -> T:
         result: T = _outcome(_value, self)
@@ -93,6 +110,8 @@ class CallFuture(Future[T]):
 
     def _attach(self, callback: Callable[[Any], Any]) -> Callable[[Any], Any]:
         self._has_callbacks = True
+        if (context := _native.current_context()) is not None:
+            callback = functools.partial(_in_context, context, callback)
         if not self._has_devices:
             return callback
         # It imports this module.

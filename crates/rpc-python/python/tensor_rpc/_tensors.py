@@ -52,6 +52,12 @@ def _reduce(tensor: Any) -> Any:
     return _rebuild, (*reduction, tensor.requires_grad)
 
 
+def reach(tensor: Any) -> int:
+    """How many elements lie from its first to its last, gaps included. It must have some."""
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    return 1 + sum(int(size - 1) * int(stride) for size, stride in steps)
+
+
 def _reduce_special(tensor: Any) -> tuple[Callable[..., Any], tuple[Any, ...]] | None:
     layout, shape = tensor.layout, None if tensor.is_nested else tuple(tensor.shape)
     if shape is None or tensor.is_quantized or tensor.device.type not in ("cpu", "cuda"):
@@ -65,8 +71,9 @@ def _reduce_special(tensor: Any) -> tuple[Callable[..., Any], tuple[Any, ...]] |
         return _compressed, (starts, indices, tensor.values(), shape, layout)
     if layout is not torch.strided:
         return None
-    if tensor.numel() and not tensor.untyped_storage().nbytes() and not tensor._is_zerotensor():
-        raise ValueError("cannot send a tensor whose storage was resized to nothing, as FSDP does")
+    room = tensor.untyped_storage().nbytes() // tensor.element_size() - tensor.storage_offset()
+    if tensor.numel() and reach(tensor) > room and not tensor._is_zerotensor():
+        raise ValueError("cannot send a tensor whose storage was resized to less, as FSDP does")
     integers = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
     bits = tensor.resolve_conj().resolve_neg()
     bits = bits.view(integers.get(tensor.element_size(), tensor.dtype))

@@ -15,8 +15,6 @@ use crate::interpreter::python;
 
 /// A consumer renames the capsule once the tensor is its own.
 const UNUSED: &CStr = c"dltensor";
-/// Above any offset into a storage, and below most addresses.
-const LOW_ADDRESSES: usize = 1 << 40;
 
 /// Where a tensor's elements lie, and the capsule that keeps them there. `None` if those bytes alone are
 /// not its value, or have no dtype of ours.
@@ -53,13 +51,17 @@ pub(super) fn export<'py>(
     }
 }
 
-/// Torch still exports a view of a storage that was resized to nothing, with its offset for its address.
+/// Torch still exports a view that reaches past its storage, once that has been resized.
 fn lacks_memory(tensor: &Bound<'_, PyAny>, span: &Span) -> PyResult<bool> {
-    if span.address >= LOW_ADDRESSES || span.byte_len() == 0 {
-        return Ok(false);
-    }
-    let offset = tensor.call_method0(intern!(tensor.py(), "storage_offset"))?;
-    Ok(span.address == offset.extract::<usize>()? * span.dtype.size())
+    let py = tensor.py();
+    let offset = tensor.call_method0(intern!(py, "storage_offset"))?;
+    let storage = tensor.call_method0(intern!(py, "untyped_storage"))?;
+    let room: usize = storage.call_method0(intern!(py, "nbytes"))?.extract()?;
+    let (start, len) = (
+        offset.extract::<usize>()? * span.dtype.size(),
+        span.byte_len(),
+    );
+    Ok(len > 0 && start + len > room)
 }
 
 /// A tensor of torch's over `span`. It drops `owner` on any thread, with or without the GIL.

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from .. import _agent, _native
-from .._exceptions import PeerDeadError
+from .._exceptions import LinkBrokenError, PeerDeadError, PeerLeftError
 from . import _graph
 from ._graph import Graph, Place
 from ._pass import ForeignGraph, Origin, Pass, PassId
@@ -26,8 +26,14 @@ def backward(context_id: int, roots: Iterable[Any], retain_graph: bool = False) 
     pass_id, others = plan
 
     orders = [_agent.native.order(worker, _run, (context_id, pass_id)) for worker in others]
+
+    def others_failure() -> str | None:
+        questions = [_agent.native.order(it, _await_engine, (context_id, pass_id)) for it in others]
+        failure: str | None = _native.first_result(questions)
+        return failure
+
     # After one failure it waits for no other, which may be waiting for that one in an all-reduce.
-    if failure := graph.passes[pass_id].run() or _native.first_result(orders):
+    if failure := graph.passes[pass_id].run(others_failure) or _native.first_result(orders):
         raise RuntimeError(failure)
 
 
@@ -65,7 +71,7 @@ def _plan(graph: Graph, roots: list[Any], retain_graph: bool) -> tuple[PassId, s
             others |= by_sender.keys()
             for question in questions:
                 found += question.wait()
-    except (ForeignGraph, PeerDeadError):
+    except (ForeignGraph, LinkBrokenError, PeerDeadError, PeerLeftError):
         if not unproven:
             raise
     if unproven:
@@ -95,7 +101,8 @@ def _checked(roots: Iterable[Any]) -> list[Any]:
 def _explore(
     context_id: int, pass_id: PassId, retain_graph: bool, sent: list[Place]
 ) -> list[Origin]:
-    graph = _graph.find(context_id)
+    if (graph := _graph.find_if_alive(context_id)) is None:
+        raise ForeignGraph(f"Could not find autograd context with id: {context_id}")
     if pass_id not in graph.passes:
         graph.passes[pass_id] = Pass(graph, pass_id, retain_graph)
     return graph.passes[pass_id].explore_sent(sent)
@@ -103,6 +110,10 @@ def _explore(
 
 def _run(context_id: int, pass_id: PassId) -> str | None:
     return _graph.find(context_id).passes[pass_id].run()
+
+
+def _await_engine(context_id: int, pass_id: PassId) -> str | None:
+    return _graph.find(context_id).passes[pass_id].await_engine()
 
 
 def run_unordered(context_id: int, pass_id: PassId) -> None:

@@ -8,7 +8,7 @@ import torch
 from torch.nn import Parameter
 
 from .._names import name_or_self, resolve
-from .._tensors import is_recorded
+from .._tensors import is_recorded, reach
 from . import _graph
 
 # A message's context, sender and number there. That is negative if the context had ended.
@@ -66,12 +66,31 @@ class Receive(torch.autograd.Function):
         # Since they were no inputs, they can be changed in place.
         ctx.set_materialize_grads(False)
         ctx.message, ctx.indices = message, indices
-        return tensors
+        return tensors if len(tensors) == 1 else _with_aliases_frozen(tensors)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> Any:
         _current_pass().offer(ctx.message, zip(ctx.indices, gradients, strict=True))
         return None, None, None, None
+
+
+def _with_aliases_frozen(tensors: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Tensors that overlap share no history here, so a change of one would falsify the other's.
+
+    They become views, since torch refuses to change a view that such a node has made.
+    """
+    spans = sorted(
+        (tensor.data_ptr(), index, reach(tensor) * tensor.element_size())
+        for index, tensor in enumerate(tensors)
+        if tensor.layout is torch.strided and not tensor.is_nested and tensor.numel()
+    )
+    aliases: set[int] = set()
+    furthest = 0, 0
+    for start, index, size in spans:
+        if start < furthest[0]:
+            aliases.update((index, furthest[1]))
+        furthest = max(furthest, (start + size, index))
+    return tuple(it.view_as(it) if index in aliases else it for index, it in enumerate(tensors))
 
 
 def leave(tensors: Sequence[Any], context_id: int, receiver: str, is_reply: bool) -> Stamp:

@@ -15,6 +15,9 @@ from typing import Any
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
+# Modules and their parameters, in the order in which they are reduced.
+Replicas = list[tuple[Any, list[Any]]]
+
 # Each module's place in the order of making, or -1 if that is not known, and its lock.
 _modules: weakref.WeakKeyDictionary[Any, tuple[int, Any]] = weakref.WeakKeyDictionary()
 _places = itertools.count()
@@ -44,10 +47,10 @@ if torch.distributed.is_available():
     _watch()
 
 
-def reduce(new: dict[Any, Any], total: dict[Any, Any]) -> None:
-    """Moves the gradients of DDP's parameters from `new` into `total`, where they are reduced."""
+def find(new: dict[Any, Any]) -> Replicas:
+    """The modules that have any of these leaves."""
     if not _modules:
-        return
+        return []
     leaves, involved = set(map(id, new)), {}
     for reference in _modules.keyrefs():
         if (module := reference()) is not None and hasattr(module, "reducer"):
@@ -61,7 +64,12 @@ def reduce(new: dict[Any, Any], total: dict[Any, Any]) -> None:
                         "replicas cannot agree which to reduce first: import it earlier"
                     )
                 involved[order] = module, parameters
-    for _, (module, parameters) in sorted(involved.items()):
+    return [replica for _, replica in sorted(involved.items())]
+
+
+def reduce(replicas: Replicas, new: dict[Any, Any], total: dict[Any, Any]) -> None:
+    """Moves the gradients of their parameters from `new` into `total`, where they are reduced."""
+    for module, parameters in replicas:
         if module.static_graph:
             raise RuntimeError("DDP cannot have static_graph=True under distributed autograd")
         with _modules[module][1]:

@@ -9,12 +9,10 @@ from . import _ddp
 from ._graph import Graph
 
 
-def add(graph: Graph, leaves: dict[Any, Any], gradients: list[Any]) -> None:
+def add(graph: Graph, leaves: dict[Any, Any], new: dict[Any, Any], replicas: _ddp.Replicas) -> None:
     """`leaves` has the node that would have added each gradient to a `grad` attribute."""
-    pairs = zip(leaves, gradients, strict=True)
-    new = {leaf: gradient for leaf, gradient in pairs if gradient is not None}
     with graph.lock, torch.no_grad():
-        _ddp.reduce(new, graph.gradients)
+        _ddp.reduce(replicas, new, graph.gradients)
         storages: set[int] = set()
         for leaf, gradient in new.items():
             if (earlier := graph.gradients.get(leaf)) is None:

@@ -9,7 +9,7 @@ by then this worker has passed on the gradients of all that it received later.
 import functools
 import threading
 import traceback
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,7 +17,7 @@ import torch
 
 from .. import _agent, _cuda
 from .._native import Deferred
-from . import _boundary, _gradients
+from . import _boundary, _ddp, _gradients
 from ._boundary import ANCHOR, NOTHING, Receive, Received
 from ._graph import Graph, Place
 
@@ -34,7 +34,7 @@ _RECEIVE = Receive._backward_cls
 
 
 class ForeignGraph(RuntimeError):
-    """The graph goes on in another context."""
+    """The graph goes on in another context, or in one that its worker no longer has."""
 
 
 class _Upstream(RuntimeError):
@@ -72,7 +72,7 @@ class Pass:
         self._parameters: list[tuple[Any, Received, int]] = []
 
         self._desk = _agent.native.open_desk((graph.id, pass_id))
-        self._has_ended = threading.Event()
+        self._has_computed, self._has_ended = threading.Event(), threading.Event()
         self._failure: str | None = None
 
     def explore_roots(self, roots: list[Any]) -> list[Origin]:
@@ -121,19 +121,35 @@ class Pass:
             missing.add(index)
             found.append((message.sender, message.number, index))
 
-    def run(self) -> str | None:
-        """Runs the pass, or waits for the thread that does. Gives why it failed, if it did."""
+    def run(self, others_failure: Callable[[], str | None] = lambda: None) -> str | None:
+        """Runs the pass, or waits for the thread that does. Gives why it failed, if it did.
+
+        It asks `others_failure` before an all-reduce, which a replica that has failed never joins.
+        """
         if self._desk.start():
-            self._run_here()
+            self._run_here(others_failure)
         self._has_ended.wait()
         return self._failure
 
-    def _run_here(self) -> None:
+    def await_engine(self) -> str | None:
+        """As `run`, but it waits only until all that is left is to add and reduce the gradients."""
+        if not self._has_computed.wait(1):
+            # The order to run may have been lost with a link.
+            threading.Thread(target=self.run, daemon=True).start()
+            self._has_computed.wait()
+        return self._failure
+
+    def _run_here(self, others_failure: Callable[[], str | None]) -> None:
         outer = getattr(_boundary.running, "current", None)
         _boundary.running.current = self
         running.add(self)
         try:
-            self._run_engine()
+            gradients = self._run_engine()
+            self._has_computed.set()
+            replicas = _ddp.find(gradients)
+            if replicas and (failure := others_failure()):
+                raise _Upstream(failure)
+            _gradients.add(self._graph, self._leaves, gradients, replicas)
         except _Upstream as error:
             self._failure = str(error)
         except BaseException as error:
@@ -146,8 +162,9 @@ class Pass:
             _boundary.running.current = outer
             self._end()
 
-    def _run_engine(self) -> None:
-        graph, leaves = self._graph, list(self._leaves)
+    def _run_engine(self) -> dict[Any, Any]:
+        """Gives the gradients of the leaves that have any."""
+        leaves = list(self._leaves)
         self._claim_gradients()
         self._put_sending_nodes_last()
         self._received.sort(key=lambda message: message.time)
@@ -168,7 +185,8 @@ class Pass:
             for hook in hooks:
                 hook.remove()
         self._close_after(-1)
-        _gradients.add(graph, self._leaves, gradients)
+        pairs = zip(leaves, gradients, strict=True)
+        return {leaf: gradient for leaf, gradient in pairs if gradient is not None}
 
     def _claim_gradients(self) -> None:
         native, graph = _agent.native, self._graph
@@ -187,6 +205,7 @@ class Pass:
         self._graph, self._outputs, self._seeds, self._nodes = None, [], [], set()
         self._open, self._received, self._parameters, self._leaves = {}, [], [], {}
         self._claims, self._fetched = {}, {}
+        self._has_computed.set()
         self._has_ended.set()
 
     def fetch(self, number: int, index: int) -> Any:
