@@ -6,13 +6,13 @@ use std::{
 };
 
 use rpc_core::Agent;
-use rpc_store::{Store, StoreClient, StoreError};
+use rpc_store::{MAX_CONTACT_BYTES, Store, StoreClient, StoreError};
 use rpc_testkit::{reserve_port, until};
 use tempfile::TempDir;
 
 use crate::{
     behaviour::{Subject, suite},
-    fixture::{LONG, SHORT, assert_mentions, form, group, secret},
+    fixture::{LONG, SHORT, assert_mentions, form, group, join, secret},
     programs::Running,
 };
 
@@ -79,6 +79,36 @@ async fn clients_of_one_prefix_add_atomically_and_see_no_other_prefix() {
     sums.sort_unstable();
     assert_eq!(sums, Vec::from_iter(1..=32));
     assert_eq!(connect(&cluster, "ab").await.num_keys().await.unwrap(), 0);
+}
+
+#[tokio::test]
+async fn a_write_up_to_the_limits_of_etcd_passes_and_one_past_them_is_refused() {
+    let cluster = start_cluster(1);
+    let store = connect(&cluster, "job").await;
+    let keys: Vec<_> = (0..129).map(|n| n.to_string()).collect();
+    let set = async |count, size| {
+        let value = vec![1; size];
+        let entries = keys[..count].iter().map(|key| (&**key, &*value));
+        store.multi_set(&entries.collect::<Vec<_>>()).await
+    };
+    set(128, 1).await.unwrap();
+    set(2, 639 << 10).await.unwrap();
+    for refused in [set(129, 1).await, set(2, 640 << 10).await] {
+        let is_too_large = matches!(refused, Err(StoreError::TooLarge { .. }));
+        assert!(is_too_large, "{refused:?}");
+    }
+}
+
+#[tokio::test]
+async fn a_group_whose_records_outgrow_a_value_does_not_form() {
+    let cluster = start_cluster(1);
+    let (store, mut claims) = (connect(&cluster, "job").await, group(5));
+    for claim in &mut claims {
+        claim.contact = vec![0; MAX_CONTACT_BYTES];
+    }
+    let joins = claims.into_iter().map(|it| Box::pin(join(&store, it)));
+    let (first, ..) = futures::future::select_all(joins).await;
+    assert_mentions(&first.unwrap_err(), &["over the store's limit"]);
 }
 
 #[tokio::test]

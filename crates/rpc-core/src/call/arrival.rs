@@ -65,12 +65,15 @@ fn await_body(
             own.count_received(0, late.chain(parcels));
         }
         let body = match storages {
+            Some(storages) if come_late && storages.is_empty() => {
+                Ok(Err(CallErrorKind::OutOfMemory(
+                    "its receiver could not allocate the message's tensors".to_owned(),
+                )))
+            }
             Some(storages) => unpack(&body, storages, parcels),
             None if own.has_ended() => return,
-            // Or else it was withdrawn, and then its caller no longer listens.
-            None => Ok(Err(CallErrorKind::OutOfMemory(
-                "its receiver could not allocate the message's tensors".to_owned(),
-            ))),
+            // Its caller no longer listens, but others may wait for the value that it was to make.
+            None => Ok(Err(CallErrorKind::Cancelled)),
         };
         match (body, receiving) {
             (Ok(Ok(message)), Some(receiving)) => adopt_then(own, message, receiving, then),

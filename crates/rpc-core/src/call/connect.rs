@@ -23,6 +23,7 @@ const DOUBT: Duration = Duration::from_millis(500);
 const HEAD_START: Duration = Duration::from_millis(300);
 /// One attempt at a link, up to its offer. It is the heartbeat limit that ends the attempts.
 const ATTEMPT: Duration = Duration::from_secs(5);
+pub(super) const NO_ANSWER: &str = "it does not answer";
 const PAUSES: std::ops::RangeInclusive<Duration> =
     Duration::from_millis(5)..=Duration::from_millis(200);
 
@@ -34,15 +35,6 @@ pub(super) fn fail_all(
     slots
         .into_iter()
         .for_each(|slot| slot.fill(Err(kind.clone().ran(may_have_run))));
-}
-
-/// An offer that has been made is not taken back, and holds the turn until its answer comes. A slow peer
-/// would still accept it, and lose the calls that it then sent on that link.
-async fn end_of_attempt(peer: &Peer) {
-    sleep(ATTEMPT).await;
-    while peer.turn.try_lock().is_err() && peer.state.lock().refusal().is_none() {
-        sleep(*PAUSES.end()).await;
-    }
 }
 
 impl Hub {
@@ -103,7 +95,7 @@ impl Hub {
             let outcome = tokio::select! {
                 biased;
                 outcome = self.endpoint.dial(peer.seat, offer, &peer.turn) => outcome,
-                () = end_of_attempt(&peer) => Err(DialError::Interrupted("it does not answer".to_owned())),
+                () = self.end_of_attempt(&peer) => Err(DialError::Interrupted(NO_ANSWER.to_owned())),
             };
             match outcome {
                 Ok(((ends, _turn), offer)) => self.install(&peer, &offer, ends, true),
@@ -132,6 +124,16 @@ impl Hub {
                 Err(DialError::Unusable(reason)) if self.give_up(&peer, &reason) => return,
                 Err(DialError::Unusable(_)) => {}
             }
+        }
+    }
+
+    /// An offer that has been made is not taken back, and holds the turn until its answer comes. A slow peer
+    /// would still accept it, and lose the calls that it then sent on that link.
+    async fn end_of_attempt(&self, peer: &Peer) {
+        let is_gone = || peer.state.lock().refusal().is_some();
+        sleep(ATTEMPT).await;
+        while peer.turn.try_lock().is_err() && timeout(ATTEMPT, self.until(is_gone)).await.is_err()
+        {
         }
     }
 

@@ -8,6 +8,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::Duration;
 
 use super::CallContext;
+use super::connect::NO_ANSWER;
 use super::hub::{Hub, Peer};
 use super::lease::{Finding, TICK};
 use super::session::{Seen, Session};
@@ -247,10 +248,12 @@ impl Hub {
             let limit = self.settings.heartbeat_timeout;
             let reason = match session {
                 Some(_) => format!("it gave no sign of life within {limit:?}"),
-                None => format!(
-                    "it could not be reached within {limit:?} ({})",
-                    peer.state.lock().trouble
-                ),
+                None => {
+                    let state = peer.state.lock();
+                    let trouble = Some(&*state.trouble).filter(|it| !it.is_empty());
+                    let trouble = trouble.unwrap_or(NO_ANSWER);
+                    format!("it could not be reached within {limit:?} ({trouble})")
+                }
             };
             self.part_with(peer, Standing::Dead(reason));
         } else if let Some(session) = session {

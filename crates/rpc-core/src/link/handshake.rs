@@ -206,3 +206,17 @@ pub(super) async fn read<M: prost::Message + Default>(
     stream.read_exact(&mut bytes).await?;
     M::decode(&bytes[..]).map_err(io::Error::other)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_message_past_the_limit_is_refused_before_its_bytes_come() {
+        let (mut ours, mut theirs) = tokio::io::duplex(64);
+        theirs.write_u32_le((64 << 10) + 1).await.unwrap();
+        drop(theirs);
+        let error = read::<Offer>(&mut ours).await.unwrap_err();
+        assert!(error.to_string().contains("too long"), "{error}");
+    }
+}

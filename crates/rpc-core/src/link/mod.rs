@@ -127,12 +127,12 @@ pub(crate) struct Ends {
 /// A received frame's attachments.
 pub(crate) enum Attachments {
     Here(Vec<Storage>),
-    /// They follow, unless they are withdrawn or either side runs out of memory.
+    /// They follow, unless they are withdrawn. If either side runs out of memory, an empty list does.
     Coming(oneshot::Receiver<Vec<Storage>>),
 }
 
 impl Attachments {
-    fn lost() -> Self {
+    fn withdrawn() -> Self {
         Self::Coming(oneshot::channel().1)
     }
 }

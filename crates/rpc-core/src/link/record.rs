@@ -20,7 +20,7 @@ pub(super) enum Kind {
     Laned,
     /// A frame whose attachments are being copied into blocks.
     Filling,
-    /// That copy is done, and the spans name the blocks.
+    /// That copy is done, and the spans name the blocks. With none, it has failed for lack of memory.
     Filled,
     /// A transfer's attachments will not come.
     Withdrawn,

@@ -26,6 +26,7 @@ use crate::{Agent, AgentBuilder, ShutdownError, Transport, WorkerInfo};
 
 /// No sound run comes near it.
 const FOR_EVER: Duration = Duration::from_secs(600);
+const SHORT_QUEUE: usize = 2000;
 
 struct Director {
     size: usize,
@@ -50,7 +51,7 @@ pub(super) fn run(seed: u64, tells: bool) -> Journal {
         let director = Arc::new(Director::draw());
         let ended = timeout(FOR_EVER, director.direct()).await;
         assert!(ended.is_ok(), "the run hangs");
-        invariants::check_journal(director.is_elastic);
+        invariants::check_journal(director.is_elastic, director.queue == SHORT_QUEUE);
         eventually(invariants::agents_are_freed).await;
         assert!(!HAS_PANICKED.get(), "a task has panicked");
         journal::with(|journal| journal.clone())
@@ -88,7 +89,7 @@ impl Director {
             is_elastic: one_in(3),
             is_harsh: one_in(2),
             window: one_of(&[1, 2000, 1 << 20]),
-            queue: one_of(&[2000, 1 << 30]),
+            queue: one_of(&[SHORT_QUEUE, 1 << 30]),
             store: MemoryStore::new(),
             may_shut_down: CancellationToken::new(),
             programs: TaskTracker::new(),
@@ -222,6 +223,7 @@ impl Director {
 
 /// Notes whom an agent declares dead, and when it stops.
 async fn observe(host: Host, hub: Arc<Hub>) {
+    host.with(|machine| machine.life.first_observed = Some(now()));
     hub.until(|| {
         for seat in (0..hub.seats() as u32).map(Seat) {
             if let Standing::Dead(reason) = hub.standing(seat)

@@ -71,11 +71,12 @@ pub(super) fn agents_are_freed() -> Check {
     })
 }
 
-pub(super) fn check_journal(is_elastic: bool) {
+pub(super) fn check_journal(is_elastic: bool, has_short_queue: bool) {
     let journal = journal::with(|journal| journal.clone());
     let run = Run {
         journal,
         is_elastic,
+        has_short_queue,
     };
     run.functions_run_once_and_errors_say_whether_they_may_have();
     run.calls_fail_only_for_a_reason();
@@ -94,6 +95,7 @@ pub(super) fn check_journal(is_elastic: bool) {
 struct Run {
     journal: Journal,
     is_elastic: bool,
+    has_short_queue: bool,
 }
 
 fn by(time: Option<Time>, limit: Time) -> bool {
@@ -168,12 +170,17 @@ impl Run {
 
     fn calls_fail_only_for_a_reason(&self) {
         use CallErrorKind::*;
-        // In a long silence a dialler gives up a link that its peer may have accepted.
-        let has_reset =
-            self.has_fault(|fault| matches!(fault, Fault::Reset(..)) || fault.is_long());
+        let has_reset = self.has_fault(|fault| matches!(fault, Fault::Reset(..)));
         for (call, time, kind) in self.errors() {
             let has_reason = match kind {
-                Overloaded(_) | NotMade { .. } => true,
+                Overloaded(_) => self.has_short_queue,
+                // The call that makes the value is another's, and may have had a deadline.
+                NotMade { cause, .. } => match **cause {
+                    Overloaded(_) => self.has_short_queue,
+                    TimedOut | Cancelled | PeerLeft => true,
+                    OutOfMemory(_) => false,
+                    _ => self.has_fault(|_| true),
+                },
                 TimedOut => call.timeout.is_some() || call.parent.is_some(),
                 LinkBroken(_) => {
                     has_reset
@@ -272,7 +279,7 @@ impl Run {
                 });
                 let deaths = dead.life().deaths.into_iter();
                 let shuns = deaths
-                    .filter(|(_, it)| it.0 <= time)
+                    .filter(|(_, it)| it.0 <= time || Some(it.0) == dead.life().first_observed)
                     .any(|(host, _)| judges(host));
                 assert!(
                     was_silent || shuns || by(dead.life().gone(), time),

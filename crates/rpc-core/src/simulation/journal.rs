@@ -22,6 +22,8 @@ pub(super) struct Journal {
 #[derive(Clone, Default)]
 pub(super) struct Life {
     pub(super) joined: Option<Result<(), String>>,
+    /// When its `join` ended. What it has declared before then counts as of that time.
+    pub(super) first_observed: Option<Time>,
     /// Whether its program has nothing left to do but to shut down.
     pub(super) is_idle: bool,
     pub(super) arrived: Option<Time>,

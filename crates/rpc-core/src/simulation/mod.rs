@@ -27,6 +27,7 @@ use std::thread;
 pub(crate) use self::host::{Host, Journey};
 use self::journal::Journal;
 pub(crate) use self::world::{is_on, millis, moment, one_in};
+use crate::CallErrorKind::{Cancelled, NotMade};
 
 const SEEDS: &str = "TENSOR_RPC_SEEDS";
 /// The test stops early with more than these.
@@ -74,6 +75,16 @@ fn groups_keep_the_invariants_under_faults() {
         failed[0]
     );
     println!("seeds {seeds:?}: {calls} calls, {values} values, {faults} faults");
+}
+
+#[test]
+fn a_value_whose_call_is_withdrawn_on_the_way_is_not_blamed_on_memory() {
+    let journal = run(8157, false).expect("it passes");
+    let mut errors =
+        (journal.calls.iter()).filter_map(|call| call.ended.as_ref()?.1.as_ref().err());
+    assert!(
+        errors.any(|error| matches!(error.kind(), NotMade { cause, .. } if **cause == Cancelled))
+    );
 }
 
 #[test]

@@ -331,7 +331,11 @@ pub(super) fn read(
         tensors,
         references,
     } = tables.get_mut();
-    payload.extend_from_slice(take(&mut body, counts.payload as usize)?);
+    let encoded = take(&mut body, counts.payload as usize)?;
+    if payload.try_reserve(encoded.len()).is_err() {
+        return Ok(Err(OutOfMemory(encoded.len())));
+    }
+    payload.extend_from_slice(encoded);
     for _ in 0..counts.references {
         let [owner, key]: Address =
             bytemuck::pod_read_unaligned(take(&mut body, size_of::<Address>())?);

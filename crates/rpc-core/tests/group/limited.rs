@@ -90,6 +90,22 @@ fn a_receiver_with_no_memory_for_a_tensor_fails_that_call_alone() {
     });
 }
 
+#[function]
+fn length(text: String) -> usize {
+    text.len()
+}
+
+#[test]
+fn a_receiver_with_memory_for_only_one_copy_of_a_string_fails_that_call_alone() {
+    scenario(async {
+        let group = pair(Transport::Tcp).await;
+        group.call("server", limit_memory(48 * MIB)).await.unwrap();
+        let call = group.call("server", length("x".repeat(30 * MIB)));
+        fails!(call.await, CallErrorKind::OutOfMemory(_));
+        assert_answers(&group, "server").await;
+    });
+}
+
 /// From now on, this system call fails in this process whenever the argument at `index` is `value`.
 #[allow(unsafe_code)]
 fn refuse(call: libc::c_long, (index, value): (u32, i32), errno: i32) {

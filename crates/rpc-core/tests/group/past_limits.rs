@@ -202,6 +202,12 @@ fn silent_connections_past_the_limit_push_out_the_oldest_and_keep_no_member_out(
         let oldest = join_all(silent.iter_mut().step_by(129).map(closed));
         // Short of the time after which any silent one is dropped.
         within(Duration::from_secs(8), "the oldest to be dropped", oldest).await;
+        for newer in silent.iter().skip(8).step_by(129) {
+            // Its greeting, if it has had one, and then no end.
+            while newer.try_read(&mut [0; 256]).is_ok_and(|len| len > 0) {}
+            let read = newer.try_read(&mut [0]).map_err(|error| error.kind());
+            assert_eq!(read, Err(std::io::ErrorKind::WouldBlock));
+        }
         guest.call("host", "note", "ran").await.unwrap();
     });
 }

@@ -160,3 +160,17 @@ pub(crate) async fn agree_on_keys(
     let keys = (Sealer::new(secrets.clone()), Opener::new(secrets));
     Ok((keys, exported.map_err(failed)?))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_message_past_the_limit_is_refused_before_its_bytes_come() {
+        let (mut ours, mut theirs) = tokio::io::duplex(64);
+        theirs.write_u16_le((4 << 10) + 1).await.unwrap();
+        drop(theirs);
+        let error = agree_on_keys(&mut ours, Role::Server).await.err().unwrap();
+        assert!(error.to_string().contains("too long"), "{error}");
+    }
+}

@@ -85,6 +85,10 @@ impl Sealer {
             true => (all, *BURST.start()),
             false => (self.burst * RECORD, (2 * self.burst).min(*BURST.end())),
         };
+        if total > RECORD {
+            // All that it can need, where growing by steps would end at nearly twice that.
+            self.buffer.reserve_exact(MAX_BUFFER + HEAD + RECORD + TAG);
+        }
         let (mut parts, mut part) = (parts.iter(), &[][..]);
         for offset in (0..total).step_by(RECORD) {
             let len = RECORD.min(total - offset);

@@ -387,3 +387,34 @@ impl ElasticRoster {
         .await
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{MemoryStore, nonce};
+
+    #[tokio::test]
+    async fn a_group_whose_seats_are_used_up_refuses_the_next_join() {
+        let (store, secret) = (Arc::new(MemoryStore::new()), Secret::new("s").unwrap());
+        let mut roster = ElasticRoster::open(store, &secret).await.unwrap();
+        let claim = |name: &str| Claim {
+            name: name.to_owned(),
+            id: None,
+            world_size: 1,
+            incarnation: nonce(),
+            contact: Vec::new(),
+        };
+        let who = Claimant::of_this_process(&claim("gone"));
+        roster.seats.resize_with(MAX_SEATS as usize - 1, || Seat {
+            who: who.clone(),
+            id: 0,
+            incarnation: Nonce::default(),
+            status: Status::Left,
+            is_suspected: false,
+            answered: 0,
+        });
+        assert_eq!(roster.arrive(claim("last")).await.unwrap(), MAX_SEATS - 1);
+        let refused = roster.arrive(claim("next")).await;
+        assert!(matches!(refused, Err(RosterError::NoSeatLeft)));
+    }
+}

@@ -95,7 +95,9 @@ impl Life {
             Ok(_) => Outcome::Returned,
             Err(error) => {
                 if !excuse.covers(error.kind()) {
-                    wrong(format_args!("no fault explains call {id}: {error}"));
+                    wrong(format_args!(
+                        "no fault causes the error of call {id}: {error}"
+                    ));
                 }
                 Outcome::Failed {
                     kind: <&str>::from(error.kind()).to_owned(),

@@ -17,7 +17,7 @@ use crate::wire::Malformed;
 pub(super) struct Incoming {
     /// `None` once the link is closed.
     transfers: Mutex<Option<FxHashMap<u64, Transfer>>>,
-    /// Those that a failed lane cut short. They go with the link: any sooner, it would look like a lack of memory.
+    /// Those that a failed lane cut short. They go with the link: any sooner, it would look like a withdrawal.
     cut_short: Mutex<Vec<Transfer>>,
     /// The number of the latest announced transfer.
     announced: watch::Sender<u64>,
@@ -41,17 +41,14 @@ impl Default for Incoming {
 impl Incoming {
     pub(super) fn expect(&self, number: u64, lengths: &[usize]) -> Attachments {
         let (done, coming) = oneshot::channel();
-        // Without memory the transfer stays unknown, and its pieces are read and dropped.
-        if let Ok(buffers) = lengths.iter().map(|&len| Buffer::scratch(len)).collect()
-            && let Some(transfers) = &mut *self.transfers.lock()
-        {
-            transfers.insert(
-                number,
-                Transfer {
-                    pieces: Pieces::new(buffers),
-                    done,
-                },
-            );
+        match lengths.iter().map(|&len| Buffer::scratch(len)).collect() {
+            Ok(buffers) if let Some(transfers) = &mut *self.transfers.lock() => {
+                let pieces = Pieces::new(buffers);
+                transfers.insert(number, Transfer { pieces, done });
+            }
+            Ok(_) => {}
+            // The transfer stays unknown, and its pieces are read and dropped.
+            Err(_) => drop(done.send(Vec::new())),
         }
         self.announced.send_replace(number);
         Attachments::Coming(coming)

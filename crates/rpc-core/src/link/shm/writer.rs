@@ -183,7 +183,7 @@ impl ShmLink {
                     (wanted, _) => {
                         this.offered.fetch_sub(bytes, Relaxed);
                         if wanted {
-                            this.post(outgoing, Record::new(Kind::Withdrawn, transfer, &[], &[]));
+                            this.post(outgoing, Record::new(Kind::Filled, transfer, &[], &[]));
                         }
                     }
                 },

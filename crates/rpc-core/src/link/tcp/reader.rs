@@ -88,7 +88,10 @@ impl TcpReader {
                 };
                 let Following { frame, buffers, .. } = self.following.take().expect("just used");
                 let here = || Attachments::Here(buffers.into_iter().map(Storage::host).collect());
-                sink(&frame, counts.then(here).unwrap_or_else(Attachments::lost))?;
+                sink(
+                    &frame,
+                    counts.then(here).unwrap_or_else(Attachments::withdrawn),
+                )?;
             }
             let Some((&len, after)) = rest.split_first_chunk() else {
                 break;
