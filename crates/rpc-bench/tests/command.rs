@@ -24,7 +24,13 @@ fn report(args: &str) -> String {
 #[test]
 fn every_contender_echoes_small_and_large_payloads() {
     let report = report("--only echo --sizes 8,300KiB");
-    for row in ["| tarpc", "| tonic", "| one memcpy", "| raw TCP"] {
+    for row in [
+        "| tarpc",
+        "| tonic",
+        "| one memcpy",
+        "socket, sleeping",
+        "socket, spinning",
+    ] {
         assert_eq!(report.matches(row).count(), 2, "{row} in\n{report}");
     }
     for (link, rows) in [("\n| shm, ", 10), ("\n| tcp, ", 12)] {

@@ -15,10 +15,8 @@ use crate::verdict::{has_failed, wrong};
 use crate::witnesses::Witnesses;
 
 const HEARTBEAT_TIMEOUT: &str = "15s";
-/// The run is cut into so many periods. The first after the warm-up is held against the last.
+/// The run is cut into so many periods. The first warms up, and the second is held against the last.
 const PERIODS: u32 = 6;
-/// In these the connections' buffers grow to their caps, which takes a rare backlog on each.
-const WARM_UP: usize = 3;
 /// What tensors are in flight, and so the spare pages that are kept for them, changes by chance.
 const RESIDENT_GROWTH: f64 = 1.15;
 /// For each worker.
@@ -68,7 +66,7 @@ pub(super) async fn run(time: Duration, rate: u32) {
     let cpu_time: Duration = usages.map(|usage| usage.cpu_time()).sum();
     let cores = cpu_time.div_duration_f64(began.elapsed());
     println!("they kept {cores:.2} cores busy");
-    let (early, late) = (periods[WARM_UP], periods[periods.len() - 1]);
+    let (early, late) = (periods[1], periods[periods.len() - 1]);
     if late.heap > early.heap + count * HEAP_GROWTH
         || late.resident as f64 > early.resident as f64 * RESIDENT_GROWTH
         || late.descriptors > early.descriptors + count
