@@ -74,10 +74,10 @@ pub(crate) fn check(sh: &Shell) -> Result<()> {
 
 pub(crate) fn check_installs(sh: &Shell) -> Result<()> {
     let (last, folder) = (LastCommit::find(sh)?, sh.create_temp_dir()?);
+    build_with_lto(&last)?;
     let _folder = sh.push_dir(folder.path());
     install_command(&last)?;
-    install_package(&last)?;
-    build_with_lto(&last)
+    install_package(&last)
 }
 
 fn install_command(LastCommit { sh, url, commit }: &LastCommit<'_>) -> Result<()> {
